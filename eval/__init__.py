@@ -1,0 +1,1 @@
+"""Tasks, methods, statistics and reports."""
