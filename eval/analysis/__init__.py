@@ -1,0 +1,1 @@
+"""Metrics and statistics: pure functions of stored cells and their rows."""

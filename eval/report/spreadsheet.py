@@ -1,0 +1,26 @@
+"""Tables for spreadsheets, in which text stays text."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+
+# A spreadsheet reads a field that starts so as a formula; it skips leading white space first.
+FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def as_text(value: object) -> object:
+    """Put an apostrophe before a string that a spreadsheet would run."""
+    if isinstance(value, str) and FORMULA.match(value) and not NUMBER.fullmatch(value):
+        return f"'{value}"
+    return value
+
+
+def write_csv(frame: pd.DataFrame, path: Path, separator: str = ",") -> None:
+    """Write `frame` whole or not at all, with the byte-order mark by which Excel knows UTF-8."""
+    safe = frame.astype(object).map(as_text).rename(columns=as_text)
+    partial = path.with_name(f".{path.name}.partial")
+    # With CRLF as the line end, the writer quotes a field that holds either character.
+    safe.to_csv(partial, sep=separator, index=False, encoding="utf-8-sig", lineterminator="\r\n")
+    partial.replace(path)
