@@ -1,0 +1,109 @@
+"""The ops on the C++ kernels of csrc/: matrix products and attention in 16-bit integers."""
+
+from __future__ import annotations
+
+import logging
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from kshot.kernels.layers import Linear, Norm, Vocabulary
+from kshot.kernels.plan import PAGE, Plan
+from kshot.kernels.twins import Scored, TorchOps
+
+EXTENSION = "kshot.kernels._native"
+
+
+@cache
+def instruction_sets() -> tuple[str, ...]:
+    """Those that both the kernels and this processor have, the fastest first."""
+    if find_spec(EXTENSION) is None:
+        logging.getLogger(__name__).warning("the C++ kernels are not built here, so the CPU computes in plain torch")
+        return ()
+    return tuple(import_module(EXTENSION).instruction_sets())
+
+
+def _array(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.detach().numpy()
+
+
+class NativeOps(TorchOps):
+    """Takes and gives fp32 tensors. Not differentiable."""
+
+    def __init__(self, instruction_set: str | None = None) -> None:
+        super().__init__(torch.device("cpu"))
+        self.name = instruction_set or instruction_sets()[0]
+        self.kernels = import_module(EXTENSION).Kernels(self.name)
+        self.tile = self.kernels.tile
+        self._packed: WeakKeyDictionary[Linear | Vocabulary, Any] = WeakKeyDictionary()
+        self._offsets: WeakKeyDictionary[Vocabulary, tuple[Tensor, Tensor]] = WeakKeyDictionary()
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        return self._product(x, layer, None)
+
+    def add_linear(self, stream: Tensor, x: Tensor, layer: Linear) -> Tensor:
+        return self._product(x, layer, stream)
+
+    def _product(self, x: Tensor, layer: Linear, residual: Tensor | None) -> Tensor:
+        threads = torch.get_num_threads()
+        if (packed := self._packed.get(layer)) is None:
+            packed = self.kernels.pack(_array(layer.weight), _array(layer.bias), None, layer.gated, threads)
+            self._packed[layer] = packed
+        out = torch.empty(len(x), packed.outputs)
+        self.kernels.linear(_array(x), packed, layer.activation, _array(residual), _array(out), threads)
+        return out
+
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """`x @ weight.T + bias` for weights that change, as in training. Either factor may be a transposed view."""
+        out = torch.empty(len(x), len(weight)) if out is None else out
+        self.kernels.matmul(_array(x), _array(weight), _array(bias), _array(out), torch.get_num_threads())
+        return out
+
+    def norm(self, x: Tensor, layer: Norm) -> Tensor:
+        rows = x.flatten(0, -2)
+        out = torch.empty(rows.shape)
+        weight, bias = _array(layer.weight), _array(layer.bias)
+        self.kernels.norm(_array(rows), weight, bias, layer.eps, layer.rms, _array(out), torch.get_num_threads())
+        return out.view(x.shape)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        self.kernels.rotate(_array(x), _array(cos), _array(sin), torch.get_num_threads())
+        return x
+
+    def new_cache(self, pages: int, heads: int, dim: int) -> Tensor:
+        return torch.zeros(pages, heads, self.kernels.page_words(dim), dtype=torch.int32)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor | None, plan: Plan, scale: float) -> Tensor:
+        if cache is None:
+            cache = self.new_cache(len(k) // PAGE + 1, k.shape[1], k.shape[2])
+        threads, out = torch.get_num_threads(), torch.empty(q.shape)
+        self.kernels.store(_array(k), _array(v), _array(plan.slots), _array(cache), threads)
+        indices = map(_array, (plan.places, plan.first, plan.stop, plan.offsets, plan.pages))
+        self.kernels.attend(_array(q), _array(cache), *indices, scale, _array(out), threads)
+        return out.flatten(1)
+
+    def _packed_vocabulary(self, vocabulary: Vocabulary) -> Any:
+        if vocabulary not in self._packed:
+            mean, bias = self._offsets[vocabulary] = vocabulary.offsets()
+            arrays = map(_array, (vocabulary.weight, bias, mean))
+            self._packed[vocabulary] = self.kernels.pack(*arrays, False, torch.get_num_threads())
+        return self._packed[vocabulary]
+
+    def logits(self, hidden: Tensor, vocabulary: Vocabulary, start: int = 0, stop: int | None = None) -> Tensor:
+        packed = self._packed_vocabulary(vocabulary)
+        out = torch.empty(len(hidden), packed.outputs)
+        centred = _array(hidden - vocabulary.centre)
+        self.kernels.linear(centred, packed, "none", None, _array(out), torch.get_num_threads())
+        return out[:, start:stop]
+
+    def score(self, hidden: Tensor, vocabulary: Vocabulary, rows: Tensor, tokens: Tensor) -> Scored:
+        """The targets' own logits are computed in fp32, so the labels of one row share all of the product's error."""
+        packed = self._packed_vocabulary(vocabulary)
+        arrays = (hidden - vocabulary.centre, vocabulary.weight, self._offsets[vocabulary][0], rows, tokens)
+        results = self.kernels.score(packed, *map(_array, arrays), torch.get_num_threads())
+        return Scored(*map(torch.from_numpy, results))
