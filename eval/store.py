@@ -1,0 +1,173 @@
+"""The run folder: results.json, and one Parquet file of rows for each cell (docs/run-format.md)."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+from filelock import FileLock
+
+from kshot.errors import KshotError
+from kshot.eval.atomic import WriteError, replacing
+
+FORMAT = 1
+IDENTITY = ("task", "split", "model", "method", "template", "shots", "seed", "settings")
+
+Record = dict[str, Any]
+
+
+class Run:
+    """A run folder. A cell is finished once results.json lists it, and its files are whole before that.
+
+    `cells` holds one record for each cell. A record whose inputs have since changed moves to `superseded`, with its
+    files kept, and comes back if the old inputs do.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], create: bool = False) -> None:
+        self.path = Path(path)
+        self._file = self.path / "results.json"
+        if not create and not self._file.is_file():
+            raise KshotError(f"{self.path} has no results.json; name the folder that a run wrote (its --out)")
+        self.refresh()
+
+    @property
+    def cells(self) -> list[Record]:
+        return self._results["cells"]
+
+    @property
+    def superseded(self) -> list[Record]:
+        return self._results.get("superseded", [])
+
+    @property
+    def environment(self) -> Record:
+        """Versions and hardware of the command that last added a cell."""
+        return self._results["environment"]
+
+    @property
+    def study(self) -> Record:
+        """The study last run here: `name`, `left_out` (sentences) and `failed` (cells, each with its error)."""
+        return self._results.get("study", {})
+
+    def refresh(self) -> None:
+        """Read results.json again, as another process may have added to it."""
+        self._results = _read(self._file) if self._file.exists() else {"format": FORMAT, "environment": {}, "cells": []}
+
+    def rows(self, cell: Record) -> pd.DataFrame:
+        """The cell's predictions, one row for each example."""
+        return self.table("cells", cell["id"])
+
+    def prompts(self, cell: Record) -> pd.DataFrame:
+        """The exact prompts of a prompted cell: columns `id` (the example's) and `prompt`."""
+        if not cell.get("prompts"):
+            raise KshotError(f"method {cell['method']} has no prompts; ask for those of a prompted cell")
+        table = self.table("prompts", cell["prompts"])
+        return pd.DataFrame({"id": table["id"], "prompt": table["prefix"].astype(str) + table["query"]})
+
+    def frame(self, cells: Sequence[Record] | None = None) -> pd.DataFrame:
+        """One row for each cell, with its settings, metrics and cost as columns."""
+        rows = [
+            {name: cell[name] for name in IDENTITY[:-1]}
+            | cell["settings"]
+            | {"n": cell["n"]}
+            | {name: value for name, value in cell["metrics"].items() if not isinstance(value, dict | list)}
+            | {name: cell["cost"].get(name) for name in ("seconds", "examples_per_second")}
+            | {"id": cell["id"]}
+            for cell in (self.cells if cells is None else cells)
+        ]
+        return pd.DataFrame(rows).astype({"shots": "Int64", "seed": "Int64"} if rows else {})
+
+    def table(self, folder: str, key: str) -> pd.DataFrame:
+        file = self.file(folder, key, ".parquet")
+        try:
+            return pd.read_parquet(file)
+        except (OSError, pa.ArrowException) as error:
+            raise KshotError(f"{file} is missing or damaged; delete it and run the command that made it") from error
+
+    def write_table(self, folder: str, key: str, table: pd.DataFrame) -> None:
+        with replacing(self.file(folder, key, ".parquet")) as partial:
+            table.to_parquet(partial, index=False, compression="zstd")
+
+    def file(self, folder: str, key: str, suffix: str = "") -> Path:
+        """The path of a content key. Keys are read from results.json, so they must not lead out of the folder."""
+        if not re.fullmatch(r"[\w-]+", str(key)):
+            raise KshotError(f"{self._file} is damaged: {key!r} is not a key; restore it, or choose another --out")
+        return self.path / folder / f"{key}{suffix}"
+
+    def finished(self, keys: Sequence[str]) -> list[Record] | None:
+        """The records of these cells, current or superseded, if every one is finished."""
+        known = {cell["id"]: cell for cell in [*self.superseded, *self.cells]}
+        done = all(key in known and self.file("cells", key, ".parquet").is_file() for key in keys)
+        return [known[key] for key in keys] if done else None
+
+    def add(self, cells: Sequence[Record], environment: Record | None = None) -> None:
+        """List cells whose files are written, and set aside those that they make stale."""
+        keys = {cell["id"] for cell in cells}
+        with self._editing() as results:
+            current: list[Record] = []
+            stale = [old for old in self.superseded if old["id"] not in keys]
+            for old in self.cells:
+                if old["id"] not in keys:
+                    (stale if any(_supersedes(cell, old) for cell in cells) else current).append(old)
+            results.update(cells=[*current, *cells], superseded=stale, environment=environment or self.environment)
+
+    def note_study(self, study: Record) -> None:
+        with self._editing() as results:
+            results["study"] = study
+
+    @contextmanager
+    def lock(self, key: str) -> Iterator[None]:
+        """Keep other processes out of one piece of work. The system frees the lock of a process that dies."""
+        lock = FileLock(self.file(".locks", key))
+        try:
+            lock.acquire()
+        except OSError as error:
+            raise WriteError(f"cannot write in {self.path}: {error.strerror}; choose another --out") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def _editing(self) -> Iterator[Record]:
+        with self.lock("results"):
+            self.refresh()
+            results = dict(self._results)
+            yield results
+            with replacing(self._file) as partial:
+                partial.write_text(json.dumps(results, allow_nan=False), encoding="utf-8")
+            self._results = results
+
+
+def _supersedes(new: Record, old: Record) -> bool:
+    """Whether `old` is the same cell, or was made from another version of an input that both name."""
+    if all(new[name] == old[name] for name in IDENTITY):
+        return True
+    before = old.get("inputs", {})
+    return any(before.get(name, digest) != digest for name, digest in new.get("inputs", {}).items())
+
+
+def _read(file: Path) -> Record:
+    damaged = KshotError(f"{file} is damaged or is not kshot's; restore it, or choose another --out to start afresh")
+    try:
+        results = json.loads(file.read_text(encoding="utf-8"))
+    except (ValueError, RecursionError) as error:
+        raise damaged from error
+    if not isinstance(results, dict) or not isinstance(results.get("format"), int):
+        raise damaged
+    if results["format"] > FORMAT:
+        raise KshotError(f"{file} has format {results['format']}, and this kshot reads up to {FORMAT}; upgrade kshot")
+    lists = [results.get("cells"), results.get("superseded", [])]
+    whole = all(isinstance(cells, list) and all(map(_is_record, cells)) for cells in lists)
+    if not whole or not isinstance(results.get("environment"), dict):
+        raise damaged
+    return results
+
+
+def _is_record(cell: Any) -> bool:
+    keys = isinstance(cell, dict) and cell.keys() >= {*IDENTITY, "id", "kind", "n", "metrics", "cost"}
+    return keys and all(isinstance(cell[name], dict) for name in ("settings", "metrics", "cost"))
