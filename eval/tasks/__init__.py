@@ -1,0 +1,1 @@
+"""Tasks: their files, data, templates and sampling."""
