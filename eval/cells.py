@@ -19,7 +19,9 @@ class Settings:
     max_tokens: int | None = None
     stride: int | None = None
     # prompting
-    sampling: str | None = None  # "per_example" or "retrieved"; by default, demonstrations are fixed per seed
+    sampling: str | None = (
+        None  # "random" or "retrieved" picks demonstrations for each example; by default they are fixed
+    )
     order: int | None = None  # seeds a shuffle of the demonstrations
     persona: str | None = None  # a line before the prompt
     chat: bool | None = None

@@ -10,10 +10,11 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 from filelock import FileLock
 
+from kshot.atomic import WriteError, replacing
 from kshot.errors import KshotError
-from kshot.eval.atomic import WriteError, replacing
 
 FORMAT = 1
 IDENTITY = ("task", "split", "model", "method", "template", "shots", "seed", "settings")
@@ -50,16 +51,16 @@ class Run:
 
     @property
     def study(self) -> Record:
-        """The study last run here: `name`, `left_out` (sentences) and `failed` (cells, each with its error)."""
+        """The study last run here: `name`, `shots`, `left_out` (sentences) and `failed` (cells and their errors)."""
         return self._results.get("study", {})
 
     def refresh(self) -> None:
         """Read results.json again, as another process may have added to it."""
         self._results = _read(self._file) if self._file.exists() else {"format": FORMAT, "environment": {}, "cells": []}
 
-    def rows(self, cell: Record) -> pd.DataFrame:
-        """The cell's predictions, one row for each example."""
-        return self.table("cells", cell["id"])
+    def rows(self, cell: Record, columns: Sequence[str] | None = None) -> pd.DataFrame:
+        """The cell's predictions, one row for each example: all columns, or those of `columns` that it has."""
+        return self.table("cells", cell["id"], columns)
 
     def prompts(self, cell: Record) -> pd.DataFrame:
         """The exact prompts of a prompted cell: columns `id` (the example's) and `prompt`."""
@@ -81,10 +82,12 @@ class Run:
         ]
         return pd.DataFrame(rows).astype({"shots": "Int64", "seed": "Int64"} if rows else {})
 
-    def table(self, folder: str, key: str) -> pd.DataFrame:
+    def table(self, folder: str, key: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
         file = self.file(folder, key, ".parquet")
         try:
-            return pd.read_parquet(file)
+            with pq.ParquetFile(file) as source:
+                present = columns and [name for name in columns if name in source.schema_arrow.names]
+                return source.read(present).to_pandas()
         except (OSError, pa.ArrowException) as error:
             raise KshotError(f"{file} is missing or damaged; delete it and run the command that made it") from error
 
@@ -98,11 +101,10 @@ class Run:
             raise KshotError(f"{self._file} is damaged: {key!r} is not a key; restore it, or choose another --out")
         return self.path / folder / f"{key}{suffix}"
 
-    def finished(self, keys: Sequence[str]) -> list[Record] | None:
-        """The records of these cells, current or superseded, if every one is finished."""
-        known = {cell["id"]: cell for cell in [*self.superseded, *self.cells]}
-        done = all(key in known and self.file("cells", key, ".parquet").is_file() for key in keys)
-        return [known[key] for key in keys] if done else None
+    def finished(self, key: str) -> list[Record]:
+        """The cells, current or superseded, that the pass with this key made. Empty unless all their rows are there."""
+        cells = [cell for cell in [*self.superseded, *self.cells] if cell.get("pass") == key]
+        return cells if all(self.file("cells", cell["id"], ".parquet").is_file() for cell in cells) else []
 
     def add(self, cells: Sequence[Record], environment: Record | None = None) -> None:
         """List cells whose files are written, and set aside those that they make stale."""

@@ -44,7 +44,7 @@ class Job:
     cell: Cell
     task: Task
     train: Sequence[Example]
-    """Labelled rows to learn from or to demonstrate: no calibration row, and already cut to `train_limit`."""
+    """If the cell trains, its labelled rows: no calibration row, and already cut to `train_limit`."""
     folder: Path
     """For checkpoints; may not exist yet. Its name is a hash of all that decides them, so what is there is valid."""
     runtime: Runtime
@@ -57,7 +57,7 @@ class Predictions:
     """One pass over some examples."""
 
     rows: dict[str, pd.DataFrame]
-    """By method name, a row for each example, in order (see `kshot.eval.methods.rows`)."""
+    """A row for each example, in order, under `cell.method` and under each variant's name. Each becomes a cell."""
     prompts: pd.DataFrame | None = None
     """Columns `id`, `prefix` and `query`; the prompt is their concatenation."""
 
@@ -102,11 +102,6 @@ class Method(ABC):
     @classmethod  # noqa: B027
     def check(cls, cell: Cell, task: Task) -> None:
         """Raise KshotError for settings that cannot apply. Called while planning, before any model loads."""
-
-    @classmethod
-    def variants(cls, cell: Cell, task: Task) -> tuple[str, ...]:
-        """The keys of `Predictions.rows`: each becomes a cell of its own."""
-        return (cell.method,)
 
     @abstractmethod
     def prepare(self) -> dict[str, Any] | None:

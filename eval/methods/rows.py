@@ -76,20 +76,19 @@ def last_word_rows(
     examples: Sequence[Example], logprobs: ArrayLike, correct: ArrayLike, shots: ArrayLike = 0
 ) -> pd.DataFrame:
     """Rows of a last-word task, from the gold word's log-probability and whether greedy decoding gives it."""
-    logprobs = np.asarray(logprobs, dtype=np.float64)
-    return _frame(examples, shots, logprob=logprobs, correct=np.asarray(correct), confidence=np.exp(logprobs))
+    return _frame(examples, shots, logprob=np.asarray(logprobs, dtype=np.float64), correct=np.asarray(correct))
 
 
 def perplexity_rows(examples: Sequence[Example], logprobs: ArrayLike, tokens: ArrayLike) -> pd.DataFrame:
     """Rows of a perplexity task, from each text's summed log-probability and its number of scored tokens."""
-    texts = [shown(example) for example in examples]
+    words, sizes = zip(*(example.words_and_bytes() for example in examples), strict=True)
     return _frame(
         examples,
         0,
         logprob=np.asarray(logprobs, dtype=np.float64),
         tokens=np.asarray(tokens, dtype=np.int64),
-        words=[len(text.split()) for text in texts],
-        bytes=[len(text.encode()) for text in texts],
+        words=words,
+        bytes=sizes,
     )
 
 
