@@ -64,7 +64,7 @@ def demonstrations(
         return _retrieve(task, examples, shots)
     classes = _by_class(pool)
     if selection == "random":
-        return [_draw(classes, shots, f"{seed}:{example.group}", example.group) for example in examples]
+        return [_draw(classes, shots, f"{seed}:{example.fields}", example.group) for example in examples]
     shared = _draw(classes, shots, str(seed))
     shown = {example.group for example in shared}
     return [_draw(classes, shots, str(seed), e.group) if e.group in shown else shared for e in examples]

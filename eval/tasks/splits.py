@@ -1,0 +1,130 @@
+"""Reads a task's splits once each, and keeps training, calibration and evaluation rows apart."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from kshot.errors import KshotError
+from kshot.eval.tasks.examples import labelled_examples
+from kshot.eval.tasks.labels import find_labels
+from kshot.eval.tasks.partition import hold_out
+from kshot.eval.tasks.phrases import hold_out_sentences
+from kshot.eval.tasks.sources import MissingDataError, read_source
+from kshot.eval.tasks.table import Table, folded, listed
+from kshot.eval.tasks.task import Example, Split
+from kshot.eval.tasks.taskfile import WHOLE, TaskFile
+
+log = logging.getLogger(__name__)
+
+_HELD_SHARE = 0.2  # of a single table for its test rows, and at most for calibration rows
+
+
+class Splits:
+    """The data of one task."""
+
+    def __init__(self, spec: TaskFile, data: Path | None) -> None:
+        self._spec = spec
+        self._data = data
+        self._tables: dict[str, Table] = {}  # read to find the labels, and not yet turned into examples
+        self._sources: dict[str, Split] = {}
+        self.labels = spec.labels or (self._find_labels() if spec.kind == "classification" else ())
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        if WHOLE in self._spec.files:
+            return ("train", "calibration", "test")
+        held = ("train", "calibration") if "train" in self._spec.files else ()
+        return tuple(dict.fromkeys((*held, *self._spec.files)))
+
+    def read(self, name: str) -> Split:
+        if WHOLE in self._spec.files:
+            split = self._from_whole[name]
+        elif name == "train" or name not in self._spec.files:
+            split = self._from_train[name]
+        else:
+            split = self._source(name)
+        if not split.examples:
+            raise KshotError(f"{split.source} has too few distinct rows to leave any for {name}; add rows")
+        return split
+
+    @functools.cached_property
+    def _from_whole(self) -> dict[str, Split]:
+        whole = self._source(WHOLE)
+        rest, test = hold_out(whole.examples, _share(whole.examples), "test")
+        train, calibration = self._hold_out(rest, _share(whole.examples))
+        tested = {example.label for example in test}
+        if rare := [label for index, label in enumerate(self.labels) if index not in tested]:
+            log.warning("%s: too few rows of %s for any to be tested", whole.source, listed(rare))
+        parts = {"train": train, "calibration": calibration, "test": test}
+        return {name: replace(whole, name=name, examples=examples) for name, examples in parts.items()}
+
+    @functools.cached_property
+    def _from_train(self) -> dict[str, Split]:
+        source = self._source("train")
+        train = self._unseen(source)
+        if "calibration" in self._spec.files:
+            return {"train": replace(source, examples=train)}
+        train, calibration = self._hold_out(train, _share(train))
+        return {
+            "train": replace(source, examples=train),
+            "calibration": Split("calibration", calibration, source.source),
+        }
+
+    def _hold_out(self, examples: Sequence[Example], size: int) -> tuple[tuple[Example, ...], tuple[Example, ...]]:
+        choose = hold_out_sentences if self._spec.nested_phrases else hold_out
+        return choose(examples, min(size, self._spec.calibration_rows), "calibration")
+
+    def _unseen(self, train: Split) -> tuple[Example, ...]:
+        """The training rows, less copies of rows that will be scored."""
+
+        def content(example: Example) -> tuple[str, ...]:
+            return (*(folded(example.fields[name]) for name in self._spec.inputs), *example.choices)
+
+        scored: list[Example] = []
+        for name in self._spec.files.keys() & {*self._spec.evaluate, "calibration"}:
+            with contextlib.suppress(MissingDataError):  # an absent split is never scored
+                scored += self._source(name).examples
+        groups, contents = {example.group for example in scored}, set(map(content, scored))
+        if "group" in self._spec.columns:  # copies may then lie in different groups
+            groups = {example.group for example in train.examples}
+        kept = tuple(e for e in train.examples if e.group not in groups or content(e) not in contents)
+        if copies := len(train.examples) - len(kept):
+            log.info("%s: left out %d rows that an evaluated split has too", train.source, copies)
+        return kept
+
+    def _source(self, name: str) -> Split:
+        if name not in self._sources:
+            table = self._tables.pop(name, None) or read_source(self._spec, name, self._data)
+            examples = labelled_examples(table, self._spec, self.labels)
+            if not examples:
+                advice = "a test split with hidden labels cannot be scored" if table.rows else "add some"
+                raise KshotError(f"{table.source} has no labelled rows; {advice}")
+            skipped = len(table.rows) - len(examples)
+            split = Split(name, examples, table.source, skipped, self._spec.sizes.get(name), len(examples))
+            if skipped:
+                log.warning(
+                    "%s: skipped %d of %d rows without a label or a text", table.source, skipped, len(table.rows)
+                )
+            if split.short:
+                log.warning("%s has %d of the official %d rows", table.source, len(examples), split.official_size)
+            self._sources[name] = split
+        return self._sources[name]
+
+    def _find_labels(self) -> tuple[str, ...]:
+        missing = []
+        for name in self._spec.files:
+            if name in (WHOLE, "train", "calibration", *self._spec.evaluate):
+                try:
+                    self._tables[name] = read_source(self._spec, name, self._data)
+                except MissingDataError as error:
+                    missing.append(error)
+        if not self._tables:
+            raise missing[-1]
+        return find_labels(self._tables.values(), self._spec.columns["label"])
+
+
+def _share(examples: Sequence[Example]) -> int:
+    return max(1, round(len(examples) * _HELD_SHARE))
