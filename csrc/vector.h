@@ -1,0 +1,96 @@
+// Vector arithmetic on top of an instruction set's primitives.
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+using Bits = std::uint32_t __attribute__((vector_size(sizeof(Ints))));
+
+constexpr int PANEL = VECTORS * LANES;  // columns of a register tile
+constexpr float LOG2E = 1.44269504089f;
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Floats to_float(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+
+template <class Vector = Floats>
+INLINE Vector load(const void* p) {
+    Vector x;
+    std::memcpy(&x, p, sizeof x);
+    return x;
+}
+
+template <class Vector>
+INLINE void store(void* p, Vector x) {
+    std::memcpy(p, &x, sizeof x);
+}
+
+// The vector at p[i] of an array of n values, with zeros past its end.
+INLINE Floats load(const float* p, Index i, Index n) {
+    return i + LANES <= n ? load(p + i) : i < n ? load_first(p + i, n - i) : Floats{};
+}
+
+INLINE void store(float* p, Index i, Index n, Floats x) {
+    if (i + LANES <= n) store(p + i, x);
+    else if (i < n) store_first(p + i, x, n - i);
+}
+
+// 2^x, to a relative error of 2e-7. NaN stays NaN, and x is held to ±100, so that no result is subnormal.
+INLINE Floats exp2(Floats x) {
+    x = min(splat(100), max(splat(-100), x));
+    const Ints whole = nearest(x);
+    const Floats f = x - to_float(whole);
+    Floats p = 1.3276472e-3f * f + 9.6755413e-3f;
+    p = ((p * f + 5.5507133e-2f) * f + 2.4022120e-1f) * f + 6.9314697e-1f;
+    return Floats(Bits(p * f + 1.0f) + (Bits(whole) << 23));
+}
+
+INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp2(x * -LOG2E)); }
+
+template <Activation kind>
+INLINE Floats activate(Floats x) {
+    if constexpr (kind == Activation::gelu) {  // erfc as in Abramowitz and Stegun, 7.1.26: within 1.5e-7
+        const Floats t = 1.0f / (1.0f + 0.231641888f * abs(x));
+        const Floats p = (((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f;
+        const Floats tail = 0.5f * t * p * exp2(x * x * (-0.5f * LOG2E));
+        return x * (x < 0 ? tail : 1.0f - tail);
+    }
+    if constexpr (kind == Activation::gelu_tanh) return x * sigmoid(x * (1.595769122f + 0.0713548163f * x * x));
+    if constexpr (kind == Activation::relu) return max(Floats{}, x);
+    if constexpr (kind == Activation::silu) return x * sigmoid(x);
+    if constexpr (kind == Activation::tanh) return 2.0f * sigmoid(2.0f * x) - 1.0f;
+    return x;
+}
+
+// Transposes a square block of words. Strides count words.
+INLINE void transpose(const Word* from, Index from_stride, Word* to, Index to_stride) {
+    Ints x[LANES], y[LANES];
+    UNROLL for (int i = 0; i < LANES; ++i) x[i] = load<Ints>(from + i * from_stride);
+    UNROLL for (int round = 0; round < __builtin_ctz(LANES); ++round) {
+        UNROLL for (int i = 0; i < LANES / 2; ++i) zip(x[i], x[i + LANES / 2], y[2 * i], y[2 * i + 1]);
+        UNROLL for (int i = 0; i < LANES; ++i) x[i] = y[i];
+    }
+    UNROLL for (int i = 0; i < LANES; ++i) store(to + i * to_stride, x[i]);
+}
+
+// The register tile, on which all products run: sums[r][v] += a[r][i] . b[v][i * stride] for i < steps.
+// Rows of `a` are RUN_WORDS apart. `prefetch(i)` runs at each step, to spread memory traffic over the arithmetic.
+template <int ROWS, class Prefetch>
+INLINE void add_products(Ints (&sums)[ROWS][VECTORS], const Word* a, const Word* const (&b)[VECTORS], Index stride,
+                         int steps, Prefetch prefetch) {
+    for (int i = 0; i < steps; ++i) {
+        Ints columns[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; ++v) columns[v] = load<Ints>(b[v] + i * stride);
+        prefetch(i);
+        UNROLL for (int r = 0; r < ROWS; ++r) {
+            const Ints pair = a[r * RUN_WORDS + i] + Ints{};
+            UNROLL for (int v = 0; v < VECTORS; ++v) add_pairs(sums[r][v], pair, columns[v]);
+        }
+    }
+}
+
+// Calls `body` with `rows`, from 1 to TILE, as a constant.
+template <int ROWS = TILE, class Body>
+INLINE void with_rows(int rows, Body body) {
+    if (rows == ROWS) body(std::integral_constant<int, ROWS>());
+    else if constexpr (ROWS > 1) with_rows<ROWS - 1>(rows, body);
+}
