@@ -28,7 +28,9 @@ template <class T>
 T* checked(const Array& array, const char* name, std::initializer_list<Index> shape) {
     require(array.dtype().equal(pybind11::dtype::of<T>()), name, "has the wrong type");
     require(array.ndim() == Index(shape.size()), name, "has the wrong number of axes");
-    require(reinterpret_cast<std::uintptr_t>(array.data()) % sizeof(T) == 0, name, "is misaligned");
+    // Floats are only read as unaligned vectors, so a checkpoint's misaligned tensors can stay where they are mapped.
+    require(std::is_same_v<T, float> || reinterpret_cast<std::uintptr_t>(array.data()) % sizeof(T) == 0, name,
+            "is misaligned");
     int axis = 0;
     for (const Index size : shape) {
         require(size == ANY || array.shape(axis) == size, name, "has the wrong shape");

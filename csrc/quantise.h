@@ -89,7 +89,8 @@ inline void pack_panel(const Weights& weights, Index panel, Word* out) {
                     const float* x = w.row(row + lane) + run * RUN;
                     for (int i = 0; i < n; i += 16) __builtin_prefetch(x + 4 * w.row_stride + i, 0, 2);
                     if (weights.shift)
-                        for (int i = 0; i < n; ++i) shifted[i] = x[i] - weights.shift[run * RUN + i];
+                        for (int i = 0; i < n; i += LANES)
+                            store(shifted + i, load(x, i, n) - load(weights.shift + run * RUN, i, n));
                     scales[lane] = quantise_run(weights.shift ? shifted : x, n, rows[lane]);
                 }
                 for (int i = 0; i < depth.steps(run); i += LANES) transpose(rows[0] + i, RUN_WORDS, pairs + i * PANEL, PANEL);

@@ -17,6 +17,7 @@ from kshot.kernels.twins import TorchOps
 
 CHECK_ONE_IN = 500
 FIRST_CHECK_ROWS = 4
+FIRST_CHECK_BYTES = 4096  # of content; long rows are fewer
 SMALLEST_TIE = 0.004  # nats for each token
 TIE_FACTOR = 4  # times the largest error seen
 
@@ -69,23 +70,33 @@ class Precision:
         hashes = np.fromiter(map(zlib.crc32, contents), np.int64, len(contents))
         chosen = hashes % CHECK_ONE_IN == 0
         if kind not in self._passed:
-            chosen[np.argsort(hashes)[:FIRST_CHECK_ROWS]] = True
+            first = np.argsort(hashes)[:FIRST_CHECK_ROWS]
+            sizes = np.array([len(contents[i]) for i in first])
+            chosen[first[np.cumsum(sizes) - sizes < FIRST_CHECK_BYTES]] = True
         return np.flatnonzero(chosen)
+
+    def has_passed(self, kind: str) -> bool:
+        return kind in self._passed
 
     def accept(self, kind: str, errors: NDArray[np.floating], rows: int) -> bool:
         """Records the checked tokens' errors. False means that the work must be done again, now in fp32."""
         self.checked_rows += rows
+        if not self.within(kind, errors, kind):
+            return False
+        largest = float(np.abs(errors).max(initial=0.0))
+        self._passed.setdefault(kind, largest)
+        self._largest[kind] = max(self._largest.get(kind, 0.0), largest)
+        return True
+
+    def within(self, bound: str, errors: NDArray[np.floating], kind: str) -> bool:
+        """Whether the errors are within one of the `BOUNDS`. If not, that `kind` of work is refused."""
         errors = np.abs(errors)
         largest, mean = float(errors.max(initial=0.0)), float(errors.sum()) / max(errors.size, MEAN_NEEDS)
-        bound = BOUNDS[kind]
-        if largest <= bound.largest and mean <= bound.mean:
-            self._passed.setdefault(kind, largest)
-            self._largest[kind] = max(self._largest.get(kind, 0.0), largest)
+        if largest <= BOUNDS[bound].largest and mean <= BOUNDS[bound].mean:
             return True
         self.refused[kind] = largest
         logging.getLogger(__name__).warning(
-            "%s is too far from fp32 on this model's %s (by up to %.3g a token, %.3g on average): using fp32",
-            *(self.name, kind, largest, mean),
+            "%s is too far from fp32 on this model's %s (by up to %.3g a token): using fp32", self.name, kind, largest
         )
         return False
 

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -76,7 +77,8 @@ class NativeOps(TorchOps):
         return x
 
     def new_cache(self, pages: int, heads: int, dim: int) -> Tensor:
-        return torch.zeros(pages, heads, self.kernels.page_words(dim), dtype=torch.int32)
+        # NumPy's zeros take no memory until they are used, and then take it in huge pages.
+        return torch.from_numpy(np.zeros((pages, heads, self.kernels.page_words(dim)), np.int32))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor | None, plan: Plan, scale: float) -> Tensor:
         if cache is None:

@@ -41,6 +41,16 @@ def activate(y: Tensor, layer: Linear) -> Tensor:
     return ACTIVATIONS[layer.activation](gate) * value
 
 
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, through oneDNN where that applies: torch's default, MKL, leaves AVX-512 unused on AMD processors."""
+    plain = (
+        x.is_cpu and x.dtype == torch.float32 and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    )
+    if plain and x.dim() == 2 and len(x) and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
 class TorchOps:
     """The op set. Other back ends subclass it and replace the ops that they have kernels for.
 
@@ -75,7 +85,7 @@ class TorchOps:
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         """[rows, in] -> [rows, out]"""
         bias = None if layer.bias is None else layer.bias.to(self.dtype)
-        return activate(F.linear(x.to(self.dtype), self.weight(layer), bias), layer)
+        return activate(product(x.to(self.dtype), self.weight(layer), bias), layer)
 
     def norm(self, x: Tensor, layer: Norm) -> Tensor:
         """[..., width] -> the same in fp32"""
@@ -134,7 +144,7 @@ class TorchOps:
     def logits(self, hidden: Tensor, vocabulary: Vocabulary, start: int = 0, stop: int | None = None) -> Tensor:
         """fp32 [rows, stop - start], up to a constant for each row."""
         hidden, weight, bias = self.centred(hidden, vocabulary)
-        logits = F.linear(hidden.float(), weight[start:stop].float())
+        logits = product(hidden.float(), weight[start:stop].float())
         return logits if bias is None else logits + bias[start:stop]
 
     def score(self, hidden: Tensor, vocabulary: Vocabulary, rows: Tensor, tokens: Tensor) -> Scored:

@@ -59,6 +59,13 @@ def test_activations_are_as_exact_as_fp32(ops, activation, gated):
     torch.testing.assert_close(ops.linear(x, layer), expected, atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("order", [lambda w: w.view(70, 70), lambda w: w.view(70, 70).T])
+def test_misaligned_weights(ops, order):
+    stored = torch.frombuffer(bytearray(b"\0" + torch.randn(71 * 70).numpy().tobytes()), dtype=torch.float32, offset=1)
+    x, layer = torch.randn(9, 70), Linear(order(stored[70:]), stored[:70])
+    assert_int16_close(ops.linear(x, layer), TWIN.linear(x, layer))
+
+
 def test_gated_product(ops):
     x, layer = torch.randn(9, 40), Linear(torch.randn(2 * 37, 40), None, "none", gated=True)
     assert_int16_close(ops.linear(x, layer), TWIN.linear(x, layer))
@@ -171,7 +178,6 @@ def test_the_lowest_of_equal_tokens_is_best(ops):
         (torch.zeros(3, 8).double(), "type"),
         (torch.zeros(3, 16)[:, ::2], "strides"),
         (torch.zeros(8).expand(3, 8), "strides"),
-        (torch.frombuffer(bytearray(100), dtype=torch.float32, count=24, offset=1).view(3, 8), "misaligned"),
     ],
 )
 def test_wrong_arrays_are_refused(ops, x, problem):

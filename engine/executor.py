@@ -1,0 +1,115 @@
+"""Runs groups of work at the checked precision, within the device's memory."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from kshot.engine.models import StackModel, TransformersModel
+from kshot.engine.picking import Picker, Row
+from kshot.engine.precision import Precision
+from kshot.engine.runner import Budget, Runner, TokenScores
+from kshot.engine.tokens import ID_BYTES, Request
+from kshot.errors import KshotError
+from kshot.kernels.twins import TorchOps
+
+CONTEXT_CHECKED = 16  # tokens of each row's context that the first check scores too
+
+T = TypeVar("T")
+
+
+class StartAgain(Exception):
+    """The precision or the budget has changed, so the call's work must be done anew."""
+
+
+def _quiet(share: float) -> None:
+    pass
+
+
+class Executor:
+    """Holds a runner, with its KV cache, for each precision in use."""
+
+    def __init__(self, model: StackModel | TransformersModel, precision: Precision, budget: Budget) -> None:
+        self.model, self.precision, self.first_budget = model, precision, budget
+        self.reset()
+
+    def reset(self) -> None:
+        self.budget, self.asked, self.computed = self.first_budget, 0, 0
+        self._runners: dict[TorchOps, Runner] = {}
+        self.precision.reset()
+
+    def until_done(self, work: Callable[[], T]) -> T:
+        """Calls `work` until it neither fails a check nor runs out of memory."""
+        asked = self.asked
+        while True:
+            try:
+                with torch.no_grad():
+                    return work()
+            except StartAgain:
+                pass
+            except torch.OutOfMemoryError as error:
+                if self.budget.tokens == 1:
+                    raise KshotError("this model does not fit in the device's memory: choose a smaller one") from error
+                self.budget = self.budget.halved()
+                self._runners.clear()
+                logging.getLogger(__name__).warning("out of memory: the token budget is now %d", self.budget.tokens)
+            self.asked = asked
+
+    def run(
+        self,
+        ops: TorchOps,
+        requests: Sequence[Request],
+        rows: Sequence[Row] = (),
+        picker: Picker | None = None,
+        report: Callable[[float], None] = _quiet,
+    ) -> TokenScores:
+        if ops not in self._runners:
+            self._runners[ops] = self.model.runner(ops, self.budget)
+        runner = self._runners[ops]
+        before = runner.computed
+        scores = runner.run(requests, rows, picker, report)
+        self.computed += runner.computed - before
+        report(1.0)
+        return scores
+
+    def admit(self, lengths: Sequence[int]) -> None:
+        """Counts the tokens that the model would read for each request alone, and refuses one that cannot fit."""
+        if (longest := max(lengths)) > self.model.context:
+            raise KshotError(
+                f"a request needs {longest} tokens, but the model's context is {self.model.context}: shorten it"
+            )
+        self.asked += sum(lengths)
+
+    def check(self, kind: str | None, requests: Sequence[Request], logprobs: np.ndarray, bounds: Sequence[int]) -> None:
+        """Compares a sample of rows with fp32. Row i is `requests[bounds[i]:bounds[i + 1]]`; `logprobs` are by token."""
+        precision = self.precision
+        if not np.isfinite(logprobs).all():
+            if kind and precision.checks(kind) and not precision.accept(kind, logprobs[~np.isfinite(logprobs)], 0):
+                raise StartAgain
+            raise KshotError("the model's scores are not finite: use the precision auto, or check its weights")
+        if not kind or not len(rows := precision.sample(kind, [requests[start].ids for start in bounds[:-1]])):
+            return
+        chosen = [i for row in rows for i in range(bounds[row], bounds[row + 1])]
+        sample, contexts = [requests[i] for i in chosen], []
+        if kind == "labels" and not precision.has_passed(kind):  # a few labels are too little to judge a model by
+            contexts = [c for row in rows if (c := _context_of(requests[bounds[row]])).scored]
+        ends = np.cumsum([request.scored for request in requests])
+        found = [logprobs[ends[i] - requests[i].scored : ends[i]] for i in chosen]
+        if contexts:
+            found.append(self.run(precision.fast, contexts).logprobs)
+        errors = np.concatenate(found) - self.run(precision.exact, sample + contexts).logprobs
+        counts = np.array([request.scored for request in sample])
+        errors, of_contexts = np.split(errors, [counts.sum()])
+        if kind == "labels":
+            errors = np.add.reduceat(errors, np.cumsum(counts) - counts) / counts
+        if not (precision.within("text", of_contexts, kind) and precision.accept(kind, errors, len(rows))):
+            raise StartAgain
+
+
+def _context_of(request: Request) -> Request:
+    context = request.ids[: -request.scored * ID_BYTES]
+    return Request(context, min(CONTEXT_CHECKED, len(context) // ID_BYTES - 1))

@@ -1,0 +1,51 @@
+"""Decodes each prompt's output, and scores its choices in the same pass."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from kshot.engine.executor import Executor
+from kshot.engine.groups import Ticker, prepared, sorted_groups
+from kshot.engine.picking import Picker, Row
+from kshot.engine.results import Generation
+from kshot.engine.tokens import ID_BYTES, Request, Text, pack_ids
+
+KIND = "text"
+
+
+def generate_texts(
+    executor: Executor,
+    picker: Picker,
+    prompts: Sequence[Text],
+    passages: Sequence[str] | None,
+    choices: Sequence[Sequence[Text]],
+    ticker: Ticker,
+) -> list[Generation]:
+    ops, tokens = executor.precision.ops(KIND), picker.tokens
+    seen: Counter[int] = Counter()
+
+    def tokenise(group: list[int]) -> tuple[list[Row], list[Request]]:
+        texts, listed = [prompts[i] for i in group], [choices[i] for i in group]
+        rows = picker.rows(tokens.prompts(texts), None if passages is None else [passages[i] for i in group], seen)
+        return rows, tokens.requests(texts, listed) if any(listed) else []
+
+    results: dict[int, Generation] = {}
+    groups = sorted_groups(prompts, [1 + len(listed) for listed in choices])
+    for group, (rows, requests) in prepared(groups, tokenise, ahead=ops.device.type != "cpu"):
+        lengths = [len(row.prompt) // ID_BYTES + picker.max_new_tokens - 1 for row in rows]
+        executor.admit(lengths + [len(request.ids) // ID_BYTES - 1 for request in requests])
+        found = executor.run(ops, requests, rows, picker, ticker.within(len(results), len(group)))
+        executor.asked -= sum(picker.max_new_tokens - len(row.tokens) for row in rows)
+        by_choice = zip(requests, np.split(found.logprobs, np.cumsum([r.scored for r in requests])), strict=False)
+        checked, bounds = [], [0]  # each row's output as a request, then its choices, with their tokens' scores
+        for i, row in zip(group, rows, strict=True):
+            scored = [next(by_choice) for _ in choices[i]]
+            checked += [(Request(row.prompt + pack_ids(row.tokens), len(row.tokens)), np.array(row.logprobs)), *scored]
+            bounds.append(len(checked))
+            sums = np.array([logprobs.sum(dtype=np.float64) for _, logprobs in scored])
+            results[i] = Generation(row.text or "", sum(row.logprobs), row.tokens, row.truncated, sums)
+        executor.check(KIND, [request for request, _ in checked], np.concatenate([part for _, part in checked]), bounds)
+    return [results[i] for i in range(len(prompts))]

@@ -1,0 +1,159 @@
+"""Chooses each decoding row's next token, and says when the row is finished."""
+
+from __future__ import annotations
+
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kshot.engine.spans import Span
+from kshot.engine.tokens import Tokens, unpack_ids
+from kshot.errors import KshotError
+from kshot.kernels.layers import Vocabulary
+from kshot.kernels.plan import upload
+from kshot.kernels.twins import TorchOps
+
+SAMPLED_ROWS = 64  # at a time: sampling needs each row's logits
+FIRST_NUCLEUS = 256  # tokens; sorting the whole vocabulary is seldom needed
+
+
+@dataclass
+class Row:
+    """One output in the making."""
+
+    prompt: bytes
+    span: Span | None = None
+    random: np.random.Generator | None = None
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    text: str | None = None  # set when it is finished
+    truncated: bool = False
+    place: int = -1  # in the tree
+    slot: int = -1  # of its last stored token
+
+
+@dataclass(frozen=True)
+class Picker:
+    """The settings of one call to `generate`."""
+
+    tokens: Tokens
+    max_new_tokens: int
+    stop: tuple[str, ...]
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        problems = {
+            "max_new_tokens must be at least 1": self.max_new_tokens < 1,
+            "a stop string is empty": not all(self.stop),
+            "temperature must be 0 or more": not 0 <= self.temperature < np.inf,
+            "top_k must be at least 1": self.top_k is not None and self.top_k < 1,
+            "top_p must be above 0 and at most 1": self.top_p is not None and not 0 < self.top_p <= 1,
+            "top_k and top_p need a temperature above 0": not self.temperature and bool(self.top_k or self.top_p),
+            "seed must be 0 or more": self.seed < 0,
+        }
+        for problem, found in problems.items():
+            if found:
+                raise KshotError(problem)
+
+    def rows(self, prompts: Sequence[bytes], passages: Sequence[str] | None, seen: Counter[int]) -> list[Row]:
+        """A row's random numbers depend on the seed, its prompt, and how often that prompt has been `seen`."""
+        rows = [Row(prompt) for prompt in prompts]
+        if passages is not None:
+            spans = {passage: Span.over(passage, self.tokens) for passage in set(passages)}
+            for row, passage in zip(rows, passages, strict=True):
+                row.span = spans[passage]
+        if self.temperature:
+            for row in rows:
+                content = zlib.crc32(row.prompt)
+                row.random = np.random.default_rng([self.seed, content, seen[content]])
+                seen[content] += 1
+        return rows
+
+    def extend(self, rows: Sequence[Row], ops: TorchOps, vocabulary: Vocabulary, hidden: Tensor) -> None:
+        """Adds a token to each row, from its hidden state."""
+        pick = self._within_spans if rows[0].span else self._sampled if self.temperature else self._greedy
+        for row, token, logprob in zip(rows, *pick(rows, ops, vocabulary, hidden), strict=True):
+            row.tokens.append(token)
+            row.logprobs.append(logprob)
+            row.text = self._stopped_text(row)
+            if row.text is None and len(row.tokens) == self.max_new_tokens:
+                row.text, row.truncated = row.span.text() if row.span else self.tokens.decode(row.tokens), True
+
+    def _greedy(self, rows: Sequence[Row], ops: TorchOps, vocabulary: Vocabulary, hidden: Tensor) -> tuple[list, list]:
+        none = torch.empty(0, dtype=torch.int32, device=hidden.device)
+        scored = ops.score(hidden, vocabulary, none, none)
+        return scored.best.tolist(), scored.best_logprob.tolist()
+
+    def _within_spans(
+        self, rows: Sequence[Row], ops: TorchOps, vocabulary: Vocabulary, hidden: Tensor
+    ) -> tuple[list, list]:
+        allowed = [row.span.allowed(self._stop_ids) for row in rows if row.span]
+        counts = [len(tokens) for tokens in allowed]
+        targets = upload([np.repeat(np.arange(len(rows)), counts), np.concatenate(allowed)], hidden.device)
+        logprobs = np.split(ops.score(hidden, vocabulary, *targets).targets.cpu().numpy(), np.cumsum(counts)[:-1])
+        picked = [tokens[scores.argmax()] for tokens, scores in zip(allowed, logprobs, strict=True)]
+        return picked, [float(scores.max()) for scores in logprobs]
+
+    def _sampled(self, rows: Sequence[Row], ops: TorchOps, vocabulary: Vocabulary, hidden: Tensor) -> tuple[list, list]:
+        draws = torch.tensor([row.random.random() for row in rows if row.random], device=hidden.device)
+        tokens, logprobs = [], []
+        for states, draw in zip(hidden.split(SAMPLED_ROWS), draws[:, None].split(SAMPLED_ROWS), strict=True):
+            model = ops.logits(states, vocabulary).log_softmax(1)
+            weights, candidates = self._candidates((model / self.temperature).softmax(1))
+            totals = weights.cumsum(1)
+            token = torch.searchsorted(totals, (1 - draw) * totals[:, -1:]).clamp(max=totals.shape[1] - 1)
+            token = token if candidates is None else candidates.gather(1, token)
+            tokens += token[:, 0].tolist()
+            logprobs += model.gather(1, token)[:, 0].tolist()
+        return tokens, logprobs
+
+    def _candidates(self, weights: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The weights that top-k and then top-p leave, and their tokens (None for all, in order)."""
+        if not (self.top_k or self.top_p):
+            return weights, None
+        size = weights.shape[1]
+        top, tokens = weights.topk(min(self.top_k or FIRST_NUCLEUS, size))
+        if self.top_p:
+            while not self.top_k and top.shape[1] < size and top.sum(1).min() < self.top_p:
+                top, tokens = weights.topk(min(8 * top.shape[1], size))
+            mass = top.sum(1, keepdim=True) if self.top_k else 1.0
+            top = top * (top.cumsum(1) - top < self.top_p * mass)
+        return top, tokens
+
+    @cached_property
+    def _stop_ids(self) -> list[int]:
+        """The tokens that end a span. Each stop string is tokenised as it would be after a word."""
+        requests = self.tokens.requests(["a"], [self.stop])
+        return sorted({*self.tokens.ends, *(int(unpack_ids(ids)[-scored]) for ids, scored in requests)})
+
+    @cached_property
+    def _window(self) -> int:
+        """Enough tokens to hold any stop string, and a character that they begin inside."""
+        return max(len(stop.encode()) for stop in self.stop) + 4
+
+    def _stopped_text(self, row: Row) -> str | None:
+        token = row.tokens[-1]
+        if row.span:
+            if token in self._stop_ids or np.isnan(row.logprobs[-1]):
+                return row.span.text()
+            row.span = row.span.followed_by(token)
+            return None
+        if token in self.tokens.ends:
+            return self.tokens.decode(row.tokens[:-1])
+        if not self.stop:
+            return None
+        recent = self.tokens.decode(row.tokens[-self._window :])
+        if not any(stop in recent for stop in self.stop):
+            return None
+        text = self.tokens.decode(row.tokens)
+        found = [text.index(stop) for stop in self.stop if stop in text]
+        return text[: min(found)] if found else None
