@@ -1,0 +1,1 @@
+"""Fine-tuning on packed batches: one loop for every model that `learner.Learner` describes."""
