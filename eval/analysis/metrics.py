@@ -14,6 +14,7 @@ from kshot.errors import KshotError
 from kshot.eval.analysis.reliability import brier, ece, nll, outcome_probabilities
 from kshot.eval.analysis.rows import LABELLED, answerable, confidences, label_logprobs
 from kshot.eval.analysis.selective import curve_area
+from kshot.eval.analysis.squad import squad_scores
 
 Metrics = dict[str, float | None]
 
@@ -24,6 +25,7 @@ HEADLINES = {
     "last_word": "accuracy",
     "perplexity": "word_perplexity",  # per token, models with different vocabularies cannot be compared
 }
+SQUAD_FIGURES = ("exact", "f1", "HasAns_exact", "HasAns_f1", "NoAns_exact", "NoAns_f1", "best_exact", "best_f1")
 
 
 def headline(kind: str) -> str:
@@ -54,8 +56,8 @@ def cell_metrics(kind: str, rows: pd.DataFrame, labels: Sequence[str] | None = N
 
 
 def example_scores(kind: str, rows: pd.DataFrame) -> np.ndarray:
-    """Each row's share of the headline metric, which is their mean. Not for perplexity."""
-    return rows["f1" if kind == "question" else "correct"].to_numpy(float)
+    """Each row's score. The headline metric is their mean or, for perplexity, follows from their sum."""
+    return rows[{"question": "f1", "perplexity": "logprob"}.get(kind, "correct")].to_numpy(float)
 
 
 def baseline_scores(kind: str, rows: pd.DataFrame) -> np.ndarray:
@@ -102,13 +104,11 @@ def _class_metrics(rows: pd.DataFrame, classes: int) -> Metrics:
 
 
 def _answer_metrics(rows: pd.DataFrame) -> Metrics:
-    has_answer = answerable(rows)
-    return {
-        "exact": _mean(rows["correct"]),
-        "f1": _mean(rows["f1"]),
-        "has_answer_exact": _mean(rows["correct"][has_answer]),
-        "has_answer_f1": _mean(rows["f1"][has_answer]),
-        "no_answer_exact": _mean(rows["correct"][~has_answer]),
+    """The official script's figures under its keys. The `best_…` ones are tuned on these rows: never a headline."""
+    no_answer = rows["no_answer"].tolist() if "no_answer" in rows and rows["no_answer"].notna().all() else None
+    # The stored predictions have already abstained, so no threshold is applied again.
+    official = squad_scores(rows["answers"].tolist(), rows["prediction"].tolist(), no_answer, threshold=math.inf)
+    return {name: official.get(name) for name in SQUAD_FIGURES} | {
         "abstained": _mean(rows["prediction"] == ""),
         "truncated": _mean(rows["truncated"]) if "truncated" in rows else None,
     }

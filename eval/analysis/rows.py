@@ -33,3 +33,8 @@ def group_codes(rows: pd.DataFrame) -> np.ndarray:
     """Each row's passage or premise as a number from 0, whatever the rows' order. A row without one is its own."""
     groups = rows["group"].where(rows["group"].notna(), rows["id"])
     return pd.factorize(groups.astype(str), sort=True)[0]
+
+
+def aligned(rows: pd.DataFrame, ids: pd.Series) -> pd.DataFrame:
+    """The rows of these examples, in this order."""
+    return rows if rows["id"].equals(ids) else rows.set_index("id").loc[ids].reset_index()

@@ -8,6 +8,7 @@ import pandas as pd
 from kshot.errors import KshotError
 
 RISK = 0.05  # the lower bound on accuracy is one-sided, at 95%
+CANDIDATES = 200  # thresholds tried, at even steps of coverage
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,11 @@ def coverage_curve(confidence: np.ndarray, correct: np.ndarray) -> pd.DataFrame:
     )
 
 
+def thinned(curve: pd.DataFrame, points: int) -> pd.DataFrame:
+    """At most so many points of a curve, at even steps of coverage, the last included."""
+    return curve.iloc[np.unique(np.searchsorted(curve["coverage"], np.arange(1, points + 1) / points))]
+
+
 def curve_area(confidence: np.ndarray, correct: np.ndarray) -> float:
     """Area under accuracy against coverage. Tied rows enter together, so constant confidence gives the accuracy."""
     curve = coverage_curve(confidence, correct)
@@ -57,7 +63,7 @@ def fit_threshold(confidence: np.ndarray, correct: np.ndarray, target: float) ->
 
     if not 0 < target < 1:
         raise KshotError(f"the target accuracy is {target}; give a fraction between 0 and 1, such as 0.95")
-    curve = coverage_curve(confidence, correct)
+    curve = thinned(coverage_curve(confidence, correct), CANDIDATES)
     hits, misses = curve["hits"].to_numpy(), (curve["kept"] - curve["hits"]).to_numpy()
     bound = np.where(hits > 0, betaincinv(np.maximum(hits, 1), misses + 1, RISK), 0.0)
     met = np.flatnonzero(bound >= target)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from kshot.atomic import replacing
+
 # A spreadsheet reads a field that starts so as a formula; it skips leading white space first.
 FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -17,10 +19,13 @@ def as_text(value: object) -> object:
     return value
 
 
+def csv_text(frame: pd.DataFrame, separator: str = ",", header: bool = True) -> str:
+    safe = frame.astype(object).map(as_text).rename(columns=as_text)
+    # With CRLF as the line end, the writer quotes a field that holds either character.
+    return safe.to_csv(sep=separator, header=header, index=False, lineterminator="\r\n")
+
+
 def write_csv(frame: pd.DataFrame, path: Path, separator: str = ",") -> None:
     """Write `frame` whole or not at all, with the byte-order mark by which Excel knows UTF-8."""
-    safe = frame.astype(object).map(as_text).rename(columns=as_text)
-    partial = path.with_name(f".{path.name}.partial")
-    # With CRLF as the line end, the writer quotes a field that holds either character.
-    safe.to_csv(partial, sep=separator, index=False, encoding="utf-8-sig", lineterminator="\r\n")
-    partial.replace(path)
+    with replacing(path) as partial:
+        partial.write_bytes(csv_text(frame, separator).encode("utf-8-sig"))
