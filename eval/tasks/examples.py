@@ -1,6 +1,7 @@
 """Turns the rows of a table into examples, as a task's columns say."""
 
 import hashlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,8 +34,8 @@ def plain_examples(
     ]
 
 
-def labelled_examples(table: Table, spec: TaskFile, labels: Sequence[str]) -> tuple[Example, ...]:
-    """The rows that have text and, where the kind of task needs one, a label."""
+def labelled_examples(table: Table, spec: TaskFile, labels: Sequence[str]) -> dict[int, Example]:
+    """By row: the rows that have text and, where the kind of task needs one, a label."""
     columns = spec.columns
     indices = class_indices(table, columns["label"], labels) if spec.kind == "classification" else None
     groups = table.texts(columns["group"]) if "group" in columns else None
@@ -47,7 +48,11 @@ def labelled_examples(table: Table, spec: TaskFile, labels: Sequence[str]) -> tu
     elif spec.kind == "last_word":
         examples = list(_with_last_word(table, spec, examples))
     needs_label = "label" in columns
-    return tuple(e for e in examples if not (needs_label and e.label is None) and "".join(e.fields.values()).strip())
+    return {
+        row: example
+        for row, example in enumerate(examples)
+        if "".join(example.fields.values()).strip() and not (needs_label and example.label is None)
+    }
 
 
 def _group(texts: Sequence[str]) -> str:
@@ -115,8 +120,9 @@ def _answers(cell: Any, where: str) -> list[tuple[Any, Any]]:
 
 def _start(context: str, answer: str, given: Any) -> int:
     """The given offset if the answer is there, or else the answer's first occurrence."""
-    if isinstance(given, int) and given >= 0 and context.startswith(answer, given):
-        return given
+    offset = re.fullmatch(r"(\d{1,9})(\.0*)?", str(given))  # tables also hold it as 94.0 or "94"
+    if offset and context.startswith(answer, int(offset[1])):
+        return int(offset[1])
     return context.find(answer)
 
 

@@ -43,7 +43,8 @@ def read_json_values(path: Path) -> Iterator[tuple[int, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise KshotError(f"{path}, line {error.lineno}, column {error.colno}: not JSON ({error.msg})") from None
+            place = f"{path}, line {error.lineno}, column {error.colno}"
+            raise KshotError(f"{place}: {error.msg}; JSON allows no comments, fences or trailing commas") from None
         except (RecursionError, ValueError):
             raise KshotError(f"{path}, line {line}: a value is too long or too deeply nested to be data") from None
         yield line, value

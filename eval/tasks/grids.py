@@ -2,8 +2,8 @@
 
 import contextlib
 import csv
-import io
 import itertools
+import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ from typing import Any
 from kshot.errors import KshotError
 from kshot.eval.tasks.files import check_file, read_text
 from kshot.eval.tasks.limits import MAX_DATA_BYTES, MAX_FIELD_CHARACTERS
-from kshot.eval.tasks.table import Names, Table, alternatives, is_blank, name_key
+from kshot.eval.tasks.table import Names, Table, alternatives, check_cells, is_blank, name_key
 
 _DELIMITERS = "\t,;|"  # a header of one column ties, and goes to the tab: commas in its rows are then text
 _HEADER_ROWS = 50  # titles and notes may come before the header
@@ -84,8 +84,9 @@ def _quoted_rows(path: Path, text: str, delimiter: str) -> list[Row]:
     rows: list[Row] = []
     # `a, "b, c"` is typed by hand; where no delimiter is followed by a quote like that, spaces are data.
     typed = f'{delimiter} "' in text and delimiter != "\t"
+    lines = (line[0] for line in re.finditer(r".*\n|.+", text))  # StringIO would copy at four bytes a character
     try:
-        rows.extend(csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=typed))
+        rows.extend(csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=typed))
     except csv.Error as error:
         advice = f'close each ", double those inside a field, and keep fields under {MAX_FIELD_CHARACTERS:,} characters'
         raise KshotError(f"{path}, row {len(rows) + 1}: {error}; {advice}") from None
@@ -131,6 +132,7 @@ def _table(source: str, grid: Sequence[Row], wanted: Sequence[Names]) -> Table:
     if found < len(wanted):
         return Table(source, columns, [], [])  # asking for the missing column names the cause
     width = len(header)
+    check_cells(source, len(grid), width)
     rows, numbers = [], []
     for number, row in enumerate(grid[start + 1 :], start + 2):
         if len(row) > width and not all(map(is_blank, row[width:])):

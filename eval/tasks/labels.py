@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from kshot.errors import KshotError
 from kshot.eval.tasks.limits import MAX_LABEL_CHARACTERS, MAX_LABELS
-from kshot.eval.tasks.table import Names, Table, folded, listed, name_key
+from kshot.eval.tasks.table import Names, Table, listed, name_key
 
 _NUMBER = re.compile(r"[+-]?\d{1,15}(\.\d+)?")
 _UNLABELLED = ("", "-")  # "-" is MNLI's mark for annotators who did not agree
@@ -15,8 +15,9 @@ _HIDDEN = "-1"  # GLUE's test splits; a class like any other where the task has 
 
 
 def label_key(name: str) -> str:
-    """What two spellings of one label share: letter case and spacing do not count, and "1.0" is "1"."""
+    """What two spellings of one label share: case, spacing and a last full stop do not count; "1.0" is "1"."""
     key = name_key(name)
+    key = key.removesuffix(".") if key[-2:-1].isalnum() else key
     return str(int(float(key))) if _NUMBER.fullmatch(key) and float(key).is_integer() else key
 
 
@@ -93,6 +94,4 @@ def choice_indices(table: Table, column: Names, choices: Sequence[Sequence[str]]
         failures.append(wrong)
     row = min(failures, key=len)[0]
     advice = "give the choice's text, its letter or its position from 0, the same way in every row"
-    raise KshotError(
-        f"{table.where(row, table.require(column))}: {listed([folded(cells[row])])} is no choice; {advice}"
-    )
+    raise KshotError(f"{table.where(row, table.require(column))}: {listed([cells[row]])} is no choice; {advice}")

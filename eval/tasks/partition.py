@@ -39,12 +39,14 @@ def shuffled_groups(examples: Sequence[Example], seed: str, cover: bool = False)
 def hold_out(examples: Sequence[Example], size: int, seed: str) -> tuple[tuple[Example, ...], tuple[Example, ...]]:
     """(kept, held out): whole groups of about `size` rows in all are held out, but never a class's last rows."""
     left = Counter(map(stratum, examples))
+    groups = shuffled_groups(examples, seed)
+    largest = max(size, min(map(len, groups), default=0))  # one much-repeated text must not be all that is held out
     held: set[int] = set()
-    for group in shuffled_groups(examples, seed):
+    for group in groups:
         if len(held) >= size:
             break
         classes = Counter(stratum(examples[index]) for index in group)
-        if all(left[label] > count for label, count in classes.items()):
+        if len(group) <= largest and all(left[label] > count for label, count in classes.items()):
             left.subtract(classes)
             held.update(group)
     kept = tuple(example for index, example in enumerate(examples) if index not in held)

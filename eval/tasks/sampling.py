@@ -5,12 +5,16 @@ import itertools
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from kshot.errors import KshotError
 from kshot.eval.tasks.limits import MAX_SHOTS
 from kshot.eval.tasks.partition import shuffled_groups, stratum
 from kshot.eval.tasks.phrases import whole_sentences
 from kshot.eval.tasks.task import Example, Task
+
+if TYPE_CHECKING:
+    from kshot.eval.tasks.retrieval import Retriever
 
 SELECTIONS = ("fixed", "random", "retrieved")
 
@@ -59,10 +63,9 @@ def demonstrations(
     check_shots(task, shots)
     if not shots or not examples:
         return [()] * len(examples)
-    pool = demonstration_pool(task)
     if selection == "retrieved":
         return _retrieve(task, examples, shots)
-    classes = _by_class(pool)
+    classes = _by_class(task)
     if selection == "random":
         return [_draw(classes, shots, f"{seed}:{example.fields}", example.group) for example in examples]
     shared = _draw(classes, shots, str(seed))
@@ -70,10 +73,11 @@ def demonstrations(
     return [_draw(classes, shots, str(seed), e.group) if e.group in shown else shared for e in examples]
 
 
-def _by_class(pool: Sequence[Example]) -> list[list[Example]]:
+@functools.lru_cache(maxsize=4)
+def _by_class(task: Task) -> list[list[Example]]:
     """Sorted by content, so that the draw does not depend on the order of the file."""
     classes = defaultdict(list)
-    for example in sorted(pool, key=lambda example: example.group):
+    for example in sorted(demonstration_pool(task), key=lambda example: example.group):
         classes[stratum(example)].append(example)
     return [classes[label] for label in sorted(classes)]
 
@@ -107,12 +111,17 @@ def _shuffled(rows: list[Example], seed: str, barred: str | None) -> Iterator[Ex
 
 
 def _retrieve(task: Task, examples: Sequence[Example], shots: int) -> list[tuple[Example, ...]]:
-    from kshot.eval.tasks.retrieval import nearest  # scikit-learn is slow to import
-
-    found = nearest(demonstration_pool(task), examples, task.inputs, shots)
+    found = _retriever(task).nearest(examples, shots)
     if (fewest := min(map(len, found))) < shots:
         raise _too_few(shots, fewest)
     return found
+
+
+@functools.lru_cache(maxsize=4)
+def _retriever(task: Task) -> "Retriever":
+    from kshot.eval.tasks.retrieval import Retriever  # scikit-learn is slow to import
+
+    return Retriever(demonstration_pool(task), task.inputs)
 
 
 def _too_few(shots: int, available: int) -> KshotError:

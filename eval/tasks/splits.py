@@ -98,20 +98,24 @@ class Splits:
     def _source(self, name: str) -> Split:
         if name not in self._sources:
             table = self._tables.pop(name, None) or read_source(self._spec, name, self._data)
-            examples = labelled_examples(table, self._spec, self.labels)
-            if not examples:
-                advice = "a test split with hidden labels cannot be scored" if table.rows else "add some"
-                raise KshotError(f"{table.source} has no labelled rows; {advice}")
-            skipped = len(table.rows) - len(examples)
-            split = Split(name, examples, table.source, skipped, self._spec.sizes.get(name), len(examples))
-            if skipped:
-                log.warning(
-                    "%s: skipped %d of %d rows without a label or a text", table.source, skipped, len(table.rows)
-                )
-            if split.short:
-                log.warning("%s has %d of the official %d rows", table.source, len(examples), split.official_size)
-            self._sources[name] = split
+            self._sources[name] = self._labelled(name, table)
         return self._sources[name]
+
+    def _labelled(self, name: str, table: Table) -> Split:
+        examples = labelled_examples(table, self._spec, self.labels)
+        if not examples:
+            raise KshotError(f"{table.source} has no rows with both a text and a label; use a labelled file or split")
+        skipped = [number for row, number in enumerate(table.numbers) if row not in examples]
+        if skipped:
+            log.warning(
+                "%s: skipped %d without a text or a label (rows %s)", table.source, len(skipped), listed(skipped, 5)
+            )
+        split = Split(
+            name, tuple(examples.values()), table.source, len(skipped), self._spec.sizes.get(name), len(examples)
+        )
+        if split.short:
+            log.warning("%s has %d of the official %d rows", table.source, len(examples), split.official_size)
+        return split
 
     def _find_labels(self) -> tuple[str, ...]:
         missing = []

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kshot.errors import KshotError
-from kshot.eval.tasks.limits import MAX_FIELD_CHARACTERS
+from kshot.eval.tasks.limits import MAX_CELLS, MAX_FIELD_CHARACTERS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,10 +38,15 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def listed(names: Iterable[object], most: int = 12) -> str:
+def listed(names: Sequence[object], most: int = 12) -> str:
     """Values for a one-line message."""
-    shown = [reprlib.repr(name) for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(reprlib.repr, names[:most])) + rest
+
+
+def check_cells(source: str, rows: int, columns: int) -> None:
+    if rows * columns > MAX_CELLS:
+        raise KshotError(f"{source} has {rows:,} rows of {columns:,} columns, over {MAX_CELLS:,} cells; drop some")
 
 
 @dataclass(frozen=True)
@@ -58,15 +63,16 @@ class Table:
     @classmethod
     def from_records(cls, source: str, records: Iterable[tuple[int, Any]]) -> "Table":
         """From (row number, dict) pairs. A key that a record lacks is an empty cell."""
-        kept = {}
-        for position, (number, record) in enumerate(records):
+        kept = []
+        for number, record in records:
             if not isinstance(record, dict):
                 raise KshotError(f'{source}, row {number}: expected an object such as {{"text": …, "label": …}}')
             if not all(map(is_blank, record.values())):
-                kept[position] = (number, record)
-        columns = list(dict.fromkeys(key for _, record in kept.values() for key in record))
-        rows = [[record.get(key) for key in columns] for _, record in kept.values()]
-        return cls(source, columns, rows, [number for number, _ in kept.values()])
+                kept.append((number, record))
+        columns = list(dict.fromkeys(key for _, record in kept for key in record))
+        check_cells(source, len(kept), len(columns))
+        rows = [[record.get(key) for key in columns] for _, record in kept]
+        return cls(source, columns, rows, [number for number, _ in kept])
 
     def find(self, names: Names) -> str | None:
         """The header's spelling of the first name that it has."""

@@ -11,7 +11,7 @@ from kshot.errors import KshotError
 from kshot.eval.tasks.files import check_file, read_json_values
 from kshot.eval.tasks.grids import read_delimited, read_workbook
 from kshot.eval.tasks.limits import MAX_DATA_BYTES
-from kshot.eval.tasks.table import Names, Table
+from kshot.eval.tasks.table import Names, Table, check_cells
 
 
 def read_table(path: str | os.PathLike[str], wanted: Sequence[Names] = ()) -> Table:
@@ -89,6 +89,7 @@ def _read_parquet(path: Path, wanted: Sequence[Names]) -> Table:
             unpacked = sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups))
             if unpacked > MAX_DATA_BYTES:
                 raise KshotError(f"{path} unpacks past the limit of {MAX_DATA_BYTES:,} bytes; use a smaller file")
+            check_cells(str(path), file.metadata.num_rows, len(file.schema_arrow))
             data = file.read()
     except (pa.ArrowException, OSError) as error:
         raise KshotError(f"{path} is not readable Parquet ({type(error).__name__}); write it again") from None

@@ -27,7 +27,9 @@ def build_templates(spec: TaskFile, labels: Sequence[str], label_text: Mapping[s
     """A label's text comes from `label_text`, or else its template, its task file, or its own name."""
     given = spec.document.section("templates")
     section = given if given.values else Section(_defaults(spec), given.where)
-    shared = _reworded(tuple(map(label_key, labels)), labels, spec.document)
+    # Labels found in the data are lowered, so that the letter case of a file does not change its prompts.
+    names = tuple(" ".join((label if spec.labels else label.lower()).replace("_", " ").split()) for label in labels)
+    shared = _reworded(names, labels, spec.document)
     caller = Section({"label_text": dict(label_text)}, spec.name)
     templates = {}
     for name, value in section.values.items():
