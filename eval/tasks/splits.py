@@ -54,7 +54,7 @@ class Splits:
     def _from_whole(self) -> dict[str, Split]:
         whole = self._source(WHOLE)
         rest, test = hold_out(whole.examples, _share(whole.examples), "test")
-        train, calibration = self._hold_out(rest, _share(whole.examples))
+        train, calibration = self._hold_out(self._without_copies(rest, test), _share(whole.examples))
         tested = {example.label for example in test}
         if rare := [label for index, label in enumerate(self.labels) if index not in tested]:
             log.warning("%s: too few rows of %s for any to be tested", whole.source, listed(rare))
@@ -64,7 +64,7 @@ class Splits:
     @functools.cached_property
     def _from_train(self) -> dict[str, Split]:
         source = self._source("train")
-        train = self._unseen(source)
+        train = self._without_copies(source.examples, self._scored())
         if "calibration" in self._spec.files:
             return {"train": replace(source, examples=train)}
         train, calibration = self._hold_out(train, _share(train))
@@ -75,24 +75,29 @@ class Splits:
 
     def _hold_out(self, examples: Sequence[Example], size: int) -> tuple[tuple[Example, ...], tuple[Example, ...]]:
         choose = hold_out_sentences if self._spec.nested_phrases else hold_out
-        return choose(examples, min(size, self._spec.calibration_rows), "calibration")
+        kept, held = choose(examples, min(size, self._spec.calibration_rows), "calibration")
+        return self._without_copies(kept, held), held
 
-    def _unseen(self, train: Split) -> tuple[Example, ...]:
-        """The training rows, less copies of rows that will be scored."""
+    def _scored(self) -> list[Example]:
+        scored: list[Example] = []
+        for name in self._spec.files:
+            if name in (*self._spec.evaluate, "calibration"):
+                with contextlib.suppress(MissingDataError):  # an absent split is never scored
+                    scored += self._source(name).examples
+        return scored
+
+    def _without_copies(self, examples: Sequence[Example], scored: Sequence[Example]) -> tuple[Example, ...]:
+        """The examples whose text is not that of a scored one."""
 
         def content(example: Example) -> tuple[str, ...]:
             return (*(folded(example.fields[name]) for name in self._spec.inputs), *example.choices)
 
-        scored: list[Example] = []
-        for name in self._spec.files.keys() & {*self._spec.evaluate, "calibration"}:
-            with contextlib.suppress(MissingDataError):  # an absent split is never scored
-                scored += self._source(name).examples
-        groups, contents = {example.group for example in scored}, set(map(content, scored))
-        if "group" in self._spec.columns:  # copies may then lie in different groups
-            groups = {example.group for example in train.examples}
-        kept = tuple(e for e in train.examples if e.group not in groups or content(e) not in contents)
-        if copies := len(train.examples) - len(kept):
-            log.info("%s: left out %d rows that an evaluated split has too", train.source, copies)
+        # Copies share a group, which is quicker to compare, unless the groups come from a column.
+        groups = {example.group for example in (examples if "group" in self._spec.columns else scored)}
+        contents = set(map(content, scored))
+        kept = tuple(e for e in examples if e.group not in groups or content(e) not in contents)
+        if copies := len(examples) - len(kept):
+            log.info("%s: %d rows are left out of training, as copies of scored rows", self._spec.name, copies)
         return kept
 
     def _source(self, name: str) -> Split:

@@ -118,7 +118,7 @@ class Split:
     @functools.cached_property
     def digest(self) -> str:
         """SHA-256 of the examples, so it is the same for the same data in any file format."""
-        rows = [(e.id, e.fields, e.label, e.choices, e.answers, e.answer_starts) for e in self.examples]
+        rows = [(e.id, e.group, e.fields, e.label, e.choices, e.answers, e.answer_starts) for e in self.examples]
         return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
 
 

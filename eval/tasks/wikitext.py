@@ -27,8 +27,8 @@ def articles(text: str) -> list[str]:
 def detokenize(text: str) -> str:
     """Undo the spaces that WikiText's tokeniser put around punctuation."""
     text = _replace(text, _BEFORE_BRACKETS)
-    for opening, closing in _BRACKETS:
-        left, right = re.escape(opening), re.escape(closing)
+    for pair in _BRACKETS:
+        left, right = map(re.escape, pair)
         text = re.sub(f"{left}[^{right}]*{right}", _tighten, text)
     return _replace(text, _AFTER_BRACKETS)
 

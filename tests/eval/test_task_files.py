@@ -119,6 +119,14 @@ def test_training_loses_copies_of_evaluated_rows(make):
     assert sorted(texts) == sorted(f"row {n}" for n in range(20) if n != 3)
 
 
+def test_group_column_keeps_rows_together_and_lets_no_copy_leak(make):
+    rows = [{"text": f"row {n % 75}", "label": n % 2, "user": n // 2} for n in range(100)]
+    task = make("files: rows.jsonl\ncolumns: {group: user}", rows=rows)
+    for key in (lambda example: int(example.id) // 2, lambda example: example.fields["text"]):
+        parts = [set(map(key, task.split(name).examples)) for name in task.splits]
+        assert sum(map(len, parts)) == len(set().union(*parts))
+
+
 def test_evaluated_file_is_never_a_training_split(make):
     assert make("files: {train: test.jsonl, test: test.jsonl}\nlabels: [a, b]").splits == ("test",)
 
