@@ -1,1 +1,1 @@
-"""Tasks, methods, statistics and reports."""
+"""Tasks, methods, statistics and reports. `kshot.eval.api` has every command as a Python call."""

@@ -19,9 +19,7 @@ class Settings:
     max_tokens: int | None = None
     stride: int | None = None
     # prompting
-    sampling: str | None = (
-        None  # "random" or "retrieved" picks demonstrations for each example; by default they are fixed
-    )
+    sampling: str | None = None  # "random" or "retrieved", for each example; by default, fixed for the seed
     order: int | None = None  # seeds a shuffle of the demonstrations
     persona: str | None = None  # a line before the prompt
     chat: bool | None = None

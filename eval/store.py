@@ -1,5 +1,6 @@
 """The run folder: results.json, and one Parquet file of rows for each cell (docs/run-format.md)."""
 
+import copy
 import json
 import os
 import re
@@ -80,7 +81,15 @@ class Run:
             | {"id": cell["id"]}
             for cell in (self.cells if cells is None else cells)
         ]
-        return pd.DataFrame(rows).astype({"shots": "Int64", "seed": "Int64"} if rows else {})
+        frame = pd.DataFrame(rows).astype({"shots": "Int64", "seed": "Int64"} if rows else {})
+        frame.attrs["run"] = str(self.path)
+        return frame
+
+    def only(self, cells: Sequence[Record]) -> "Run":
+        """A view of the run that has just these cells, for analysis."""
+        view = copy.copy(self)
+        view._results = self._results | {"cells": list(cells)}
+        return view
 
     def table(self, folder: str, key: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
         file = self.file(folder, key, ".parquet")

@@ -14,7 +14,6 @@ from kshot.eval.methods.reader import Reader
 from kshot.eval.methods.rows import answer_rows
 from kshot.eval.tasks.task import Example
 
-ANSWERINGS = ("free", "span")
 MAX_NEW_TOKENS = 32
 OVERLAP = 128  # tokens that neighbouring windows share, or half a window if that is less
 

@@ -26,7 +26,7 @@ class ContentFreeBias:
         self._known: dict[str, np.ndarray] = {}
 
     def __call__(self, examples: Sequence[Example], prompts: Prompts) -> np.ndarray:
-        """Log-probabilities [example, label]. A batch pays for its own bias; single calls reuse it, as a server would."""
+        """Log-probabilities [example, label]. A batch pays for its bias; single calls reuse it, as a server would."""
         if len(examples) > 1:
             self._known.clear()
         keys = prompts.prefixes if self._with_demonstrations else [""] * len(examples)

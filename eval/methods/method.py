@@ -97,7 +97,7 @@ class Method(ABC):
     @classmethod
     def seeded(cls, cell: Cell) -> bool:
         """Whether the seed matters. If not, the cell is computed once and its seed is None."""
-        return bool(cell.shots) or cls.trains(cell)
+        return (bool(cell.shots) and cell.settings.sampling != "retrieved") or cls.trains(cell)
 
     @classmethod  # noqa: B027
     def check(cls, cell: Cell, task: Task) -> None:

@@ -1,0 +1,1 @@
+"""Carries out a plan: keys, measurement, storage, progress, and the sharing of work among processes."""

@@ -1,0 +1,1 @@
+"""What to run: experiments, study files and presets, and the plan of cells that they stand for."""
