@@ -79,6 +79,12 @@ inline Matrix matrix(const Array& array, const char* name, Index rows, Index col
     return view;
 }
 
+// [2, width]: the shift, then the stretch.
+inline Balance balance_of(const Array& array, Index width) {
+    const Matrix rows = matrix(array, "balance", 2, width);
+    return {rows.row(0), rows.row(1)};
+}
+
 inline Heads heads(const Array& array, const char* name, Index rows, Index count, Index dim) {
     float* data = checked<float>(array, name, {rows, count, dim});
     require(stride(array, 2) == 1, name, "has the wrong strides");

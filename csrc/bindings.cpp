@@ -43,11 +43,11 @@ public:
         require(std::count(names.begin(), names.end(), name), name.c_str(), "is not available on this processor");
     }
 
-    Packed pack(const Array& weight, const MaybeArray& bias, const MaybeArray& shift, bool gated, int threads) const {
-        const Matrix w = (shift ? matrix : factor)(weight, "weight", ANY, ANY);
+    Packed pack(const Array& weight, const MaybeArray& bias, const MaybeArray& balance, bool gated, int threads) const {
+        const Matrix w = (balance ? matrix : factor)(weight, "weight", ANY, ANY);
         require(w.rows > 0 && !(gated && w.rows % 2), "weight", "has the wrong shape");
-        const Weights weights{w, optional_vector(bias, "bias", w.rows), optional_vector(shift, "shift", w.cols), gated};
-        return run(kernels.pack, threads, weights);
+        const Balance by = balance ? balance_of(*balance, w.cols) : Balance{};
+        return run(kernels.pack, threads, Weights{w, optional_vector(bias, "bias", w.rows), by, gated});
     }
 
     void linear(const Array& x, const Packed& packed, const std::string& activation, const MaybeArray& residual,
@@ -60,16 +60,16 @@ public:
 
     void matmul(const Array& x, const Array& weight, const MaybeArray& bias, const Array& out, int threads) const {
         const Matrix rows = factor(x, "x", ANY, ANY), w = factor(weight, "weight", ANY, rows.cols);
-        run(kernels.matmul, threads, rows, Weights{w, optional_vector(bias, "bias", w.rows), nullptr, false},
+        run(kernels.matmul, threads, rows, Weights{w, optional_vector(bias, "bias", w.rows), Balance{}, false},
             matrix(writable(out, "out"), "out", rows.rows, w.rows));
     }
 
-    py::tuple score(const Packed& packed, const Array& hidden, const Array& weight, const Array& shift,
+    py::tuple score(const Packed& packed, const Array& hidden, const Array& weight, const Array& balance,
                     const Array& rows, const Array& tokens, int threads) const {
         require(!own(packed).gated, "packed", "is gated");
         const Matrix h = matrix(hidden, "hidden", ANY, packed.inputs);
         const Weights weights{matrix(weight, "weight", packed.outputs, h.cols), nullptr,
-                              vector<float>(shift, "shift", h.cols), false};
+                              balance_of(balance, h.cols), false};
         const Targets targets{indices(rows, "rows", ANY, h.rows), indices(tokens, "tokens", rows.size(), packed.outputs),
                               rows.size()};
         py::array_t<float> logprobs(targets.count), best_logprob(h.rows), margin(h.rows);

@@ -70,11 +70,15 @@ struct Heads {
     float* at(Index r, Index h) const { return data + r * row_stride + h * head_stride; }
 };
 
-// A layer's fp32 parameters. `shift` is subtracted from every row of the matrix.
+struct Balance {
+    const float *shift = nullptr, *stretch = nullptr;  // [in]
+};
+
+// A layer's fp32 parameters. With a balance, each row of the matrix stands for (row - shift) * stretch.
 struct Weights {
     Matrix matrix;  // [out, in]
     const float* bias;
-    const float* shift;
+    Balance balance;
     bool gated;
     Index outputs() const { return gated ? matrix.rows / 2 : matrix.rows; }
 };

@@ -64,6 +64,11 @@ struct Depth {
 // A gated panel holds half as many outputs: their gates, then their values.
 inline int panel_outputs(bool gated) { return gated ? PANEL / 2 : PANEL; }
 
+INLINE Floats balanced(const Weights& weights, Index row, Index i) {
+    const Index n = weights.matrix.cols;
+    return (load(weights.matrix.row(row), i, n) - load(weights.balance.shift, i, n)) * load(weights.balance.stretch, i, n);
+}
+
 // Columns past the last output get zero weights and a bias of -infinity, so that softmax ignores them.
 inline void pack_panel(const Weights& weights, Index panel, Word* out) {
     const Matrix& w = weights.matrix;
@@ -83,15 +88,16 @@ inline void pack_panel(const Weights& weights, Index panel, Word* out) {
                 scales = quantise_across(w.row(row) + run * RUN * w.col_stride, w.col_stride, n, lanes, pairs, PANEL);
             } else {
                 alignas(64) Word rows[LANES][RUN_WORDS];
-                alignas(64) float shifted[RUN];
+                alignas(64) float copy[RUN];
                 if (lanes < LANES || n < RUN) std::memset(rows, 0, sizeof rows);
                 for (int lane = 0; lane < lanes; ++lane) {
                     const float* x = w.row(row + lane) + run * RUN;
                     for (int i = 0; i < n; i += 16) __builtin_prefetch(x + 4 * w.row_stride + i, 0, 2);
-                    if (weights.shift)
-                        for (int i = 0; i < n; i += LANES)
-                            store(shifted + i, load(x, i, n) - load(weights.shift + run * RUN, i, n));
-                    scales[lane] = quantise_run(weights.shift ? shifted : x, n, rows[lane]);
+                    if (weights.balance.shift) {
+                        for (int i = 0; i < n; i += LANES) store(copy + i, balanced(weights, row + lane, run * RUN + i));
+                        x = copy;
+                    }
+                    scales[lane] = quantise_run(x, n, rows[lane]);
                 }
                 for (int i = 0; i < depth.steps(run); i += LANES) transpose(rows[0] + i, RUN_WORDS, pairs + i * PANEL, PANEL);
             }

@@ -71,8 +71,7 @@ inline void score(const Matrix& hidden, const Packed& packed, const Weights& wei
     for (Index t = 0; t < targets.count; ++t) {
         const Index row = targets.rows[t], token = targets.tokens[t], n = hidden.cols;
         Floats sum = {};
-        for (Index i = 0; i < n; i += LANES)
-            sum += load(hidden.row(row), i, n) * (load(weights.matrix.row(token), i, n) - load(weights.shift, i, n));
+        for (Index i = 0; i < n; i += LANES) sum += load(hidden.row(row), i, n) * balanced(weights, token, i);
         const Word* panel = packed.panels.data() + token / PANEL * depth.panel_words();
         const float logprob = sum_of(sum) + load<float>(panel + depth.bias_at() + token % PANEL) - totals[row];
         out.targets[t] = logprob > 0 ? 0 : logprob;

@@ -19,7 +19,7 @@ CHECK_ONE_IN = 500
 FIRST_CHECK_ROWS = 4
 FIRST_CHECK_BYTES = 4096  # of content; long rows are fewer
 SMALLEST_TIE = 0.004  # nats for each token
-TIE_FACTOR = 4  # times the largest error seen
+TIE_FACTOR = 3  # times the largest error seen
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -23,6 +24,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
 }
 VOCABULARY_TILE = 4096
+ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
 
 
 class Scored(NamedTuple):
@@ -43,10 +45,9 @@ def activate(y: Tensor, layer: Linear) -> Tensor:
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, through oneDNN where that applies: torch's default, MKL, leaves AVX-512 unused on AMD processors."""
-    plain = (
-        x.is_cpu and x.dtype == torch.float32 and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
-    )
-    if plain and x.dim() == 2 and len(x) and torch.backends.mkldnn.is_available():
+    inference = not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    dense = weight.is_contiguous() or weight.T.is_contiguous()  # oneDNN has only a reference loop for the rest
+    if ONEDNN and inference and dense and x.is_cpu and x.dtype == torch.float32 and x.dim() == 2 and len(x):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 
@@ -58,10 +59,11 @@ class TorchOps:
     """
 
     name = "torch"
-    tile = 64  # queries to an attention tile
+    capturable = False  # in a CUDA graph; such ops also skip slot -1, and give zeros for a query at place -1
 
     def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = device, dtype
+        self.tile = 64 if device.type == "cpu" else 512  # queries to an attention tile; on a GPU, launches cost most
         self._linears: WeakKeyDictionary[Linear, Tensor] = WeakKeyDictionary()
         self._vocabularies: WeakKeyDictionary[Vocabulary, tuple[Tensor, Tensor]] = WeakKeyDictionary()
 
