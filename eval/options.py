@@ -14,10 +14,10 @@ SEEDS = (42, 43, 44)
 Parser = Callable[[str], Any]
 
 
-def _whole(least: int, most: int = 2**32 - 1) -> Parser:
+def _whole(least: int) -> Parser:
     def parse(text: str) -> int:
-        if not (text.isdecimal() and len(text) < 16 and least <= int(text) <= most):
-            raise ValueError(f"a whole number from {least} to {most:,}")
+        if not (text.isdecimal() and len(text) < 16 and least <= int(text) < 2**32):
+            raise ValueError(f"a whole number, at least {least} and under 2^32")
         return int(text)
 
     return parse

@@ -57,6 +57,8 @@ class PromptBuilder:
         template = task.template(cell.template)
         instruction = "\n".join(filter(None, [cell.settings.persona, template.instruction]))
         self.template = replace(template, instruction=instruction)
+        if cell.shots:  # indexes the pool now, or the first split would pay for it
+            self.demonstrations([replace(sampling.demonstration_pool(task)[0], group="")])
 
     def demonstrations(self, examples: Sequence[Example]) -> list[Shown]:
         cell = self._cell

@@ -77,7 +77,8 @@ class Experiment:
                 raise KshotError(f"{flag(name)} needs demonstrations; give --shots, or leave it out")
         for cell in cells:
             check_shots(task, cell.shots or 0)
-            if method.trains(cell) and "train" not in task.splits:
+            # A language model can instead be counted on the other documents of the scored split.
+            if method.trains(cell) and "train" not in task.splits and task.kind != "perplexity":
                 raise KshotError(f"{task.name} has no training rows, which {self.method} needs; add them to the task")
             if method.trains(cell) and cell.split == "train":
                 raise KshotError(f"{self.method} learns from the split train and cannot be scored on it; name another")

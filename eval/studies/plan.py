@@ -33,7 +33,7 @@ class Step:
 
     @property
     def trains(self) -> bool:
-        return self.method.trains(self.cell)
+        return self.method.trains(self.cell) and "train" in self.task.splits
 
     def train(self) -> Split:
         return sample(self.task, "train", self.cell.settings.train_limit)
@@ -61,7 +61,7 @@ def make_plan(study: Study, data: str | os.PathLike[str] | None) -> Plan:
         except KshotError as error:
             if not study.any_task:
                 raise
-            left_out.append(f"{experiment.method}: {error}")
+            left_out.append(str(error).partition("; ")[0])  # the cause, without the advice
     if not cells:
         raise KshotError(left_out[0])
     steps = [Step(cells[group[0]], tuple(group)) for group in grouped(cells, _common).values()]
