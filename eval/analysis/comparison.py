@@ -18,6 +18,7 @@ from kshot.eval.analysis.systems import Dataset, System, on_shared_templates, re
 from kshot.eval.store import Run
 
 UNCLEAR = "no clear difference"
+NULLABLE = dict.fromkeys(("t", "t_p", "cohen_d", "mcnemar_p"), "Float64") | {"only_a": "Int64", "only_b": "Int64"}
 
 
 @dataclass(frozen=True)
@@ -136,12 +137,13 @@ def compare(run_a: Run, run_b: Run) -> pd.DataFrame:
         rows += [row | {"note": "; ".join(filter(None, (shared, row["note"])))} for row in compared]
     if not rows:
         raise KshotError(f"{run_a.path} and {run_b.path} share no examples; compare runs on the same task and data")
-    return pd.DataFrame(rows).convert_dtypes(convert_integer=False).astype({"only_a": "Int64", "only_b": "Int64"})
+    return pd.DataFrame(rows).astype(NULLABLE)
 
 
 def _shared(run_a: Run, run_b: Run) -> Iterator[tuple[list[System], list[System], pd.DataFrame]]:
     """Each pair of data sets of one split, with the examples whose id, text and gold answer agree."""
-    for (one, found_a), (other, found_b) in itertools.product(results(run_a).items(), results(run_b).items()):
+    sides = results(run_a, beside=run_b.cells).items(), results(run_b, beside=run_a.cells).items()
+    for (one, found_a), (other, found_b) in itertools.product(*sides):
         if _split(one) == _split(other):
             left, right = run_a.rows(found_a[0].lead), run_b.rows(found_b[0].lead)
             known = set(_identities(right))

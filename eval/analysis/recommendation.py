@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from kshot.eval.analysis.systems import SWEEPS, System, family_key, grouped, name_models, system_key, systems
+from kshot.eval.analysis.systems import SWEEPS, System, family_key, grouped, system_key, systems, with_names
 from kshot.eval.cells import CALIBRATION
 from kshot.eval.store import Record, Run
 
@@ -24,7 +24,7 @@ def recommend(run: Run) -> list[Recommendation]:
 
     A transductive correction is never chosen. A tie goes to the fewer shots, then to the earlier template.
     """
-    cells = name_models(run.cells)
+    cells = with_names(run.cells)
     held_out = [s for s in systems([cell for cell in cells if cell["split"] == CALIBRATION]) if not s.transductive]
     scored = grouped((cell for cell in cells if cell["split"] != CALIBRATION), _configuration)
     chosen = []

@@ -16,6 +16,7 @@ T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 SWEEPS = ("layers", "order", "persona")  # settings that a study varies to probe a method, not to make another
+RECIPE = ("max_tokens", "max_new_tokens", "epochs", "min_steps", "train_limit", "learning_rate", "batch_size")
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,11 @@ class System:
         return list(dict.fromkeys(cell["template"] for cell in self.cells))
 
     @property
+    def corrected(self) -> bool:
+        """Whether it is a variant of a method's raw prediction, such as `prompt+contextual`."""
+        return "+" in self.method
+
+    @property
     def transductive(self) -> bool:
         """Whether a row's prediction depends on the other scored rows."""
         return bool(self.lead.get("transductive"))
@@ -98,8 +104,7 @@ class System:
         parts = [method_name(self.lead)]
         if self.shots is not None:
             parts.append(f"{self.shots}-shot")
-        parts += [f"{key}={value}" for key, value in settings(self.lead).items()]
-        return ", ".join(parts)
+        return ", ".join([*parts, *named_settings(self.lead)])
 
     @property
     def label(self) -> str:
@@ -149,16 +154,33 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 def method_name(cell: Record) -> str:
-    """Model and method, as in "gpt2 prompt+batch". `name_models` decides how a model is written."""
+    """Model and method, as in "gpt2 prompt+batch". `with_names` decides how a model is written."""
     model = cell.get("model_name", cell["model"])
     return cell["method"] if model == cell["method"] else f"{model} {cell['method']}"
 
 
-def name_models(cells: Sequence[Record]) -> list[Record]:
-    """Add `model_name`: the last part of the model's path, or all of it where two models share that part."""
-    short = grouped({cell["model"] for cell in cells}, base_name)
+def with_names(cells: Sequence[Record], beside: Sequence[Record] = ()) -> list[Record]:
+    """Add what names each cell shortly, yet apart from the others and from those `beside` them.
+
+    `model_name` is the last part of the model's path, or all of it where two models share that part.
+    `unnamed` lists the recipe's settings in which no two cells of its task and method differ.
+    """
+    every = [*cells, *beside]
+    short = grouped({cell["model"] for cell in every}, base_name)
     names = {model: name if len(models) == 1 else model for name, models in short.items() for model in models}
-    return [cell | {"model_name": names[cell["model"]]} for cell in cells]
+    unnamed = {
+        method: [key for key in RECIPE if len({cell["settings"].get(key) for cell in same}) == 1]
+        for method, same in grouped(every, _task_and_method).items()
+    }
+    return [cell | {"model_name": names[cell["model"]], "unnamed": unnamed[_task_and_method(cell)]} for cell in cells]
+
+
+def named_settings(cell: Record, without: Sequence[str] = ()) -> list[str]:
+    return [f"{key}={value}" for key, value in settings(cell, [*cell.get("unnamed", ()), *without]).items()]
+
+
+def _task_and_method(cell: Record) -> tuple[str, str, str]:
+    return cell["task"], cell["model"], cell["method"].partition("+")[0]
 
 
 def base_name(model: str) -> str:
@@ -180,7 +202,7 @@ def system_key(cell: Record, without: Sequence[str] = ()) -> Hashable:
 def family_key(cell: Record, without: Sequence[str] = ()) -> Hashable:
     """Equal for the systems among which a recommendation chooses: every k, correction and way to draw shots."""
     free = ("method", "shots", "sampling", *without)
-    return cell["method"].partition("+")[0], system_key(cell, free)
+    return _task_and_method(cell), system_key(cell, free)
 
 
 def systems(cells: Sequence[Record]) -> list[System]:
@@ -199,9 +221,9 @@ def on_shared_templates(found: Sequence[System]) -> list[System]:
     return [replace(s, cells=tuple(c for c in s.cells if c["template"] in shared)) for s in found] if shared else []
 
 
-def results(run: Run) -> dict[Dataset, list[System]]:
+def results(run: Run, beside: Sequence[Record] = ()) -> dict[Dataset, list[System]]:
     """The systems on each evaluation data set, a family's side by side in order of k. Held-out cells are left out."""
-    found = systems([cell for cell in name_models(run.cells) if cell["split"] != CALIBRATION])
+    found = systems([cell for cell in with_names(run.cells, beside) if cell["split"] != CALIBRATION])
     families = grouped(found, lambda system: family_key(system.lead)).values()
     ordered = [system for family in families for system in sorted(family, key=lambda s: (s.shots or 0, s.method))]
     datasets = grouped(ordered, lambda system: system.dataset)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from kshot.eval.analysis.cost import Cost, break_even, per_device_hour
 from kshot.eval.analysis.reliability import BINS
+from kshot.eval.analysis.sensitivity import Sensitivity
 from kshot.eval.analysis.significance import RESAMPLES
 from kshot.eval.analysis.systems import System
 from kshot.eval.analysis.taxonomy import KINDS
@@ -30,7 +31,7 @@ def comparison_tables(study: Sequence[Findings]) -> Iterator[Table]:
     note = (
         f"A minus B, in points (nats a word for perplexity). The interval comes from {RESAMPLES:,} resamples of seeds "
         "and of example groups, and p is Holm-adjusted within a data set. The t-test and Cohen's d are over seeds; "
-        "McNemar's test is on each side's first template and seed."
+        "McNemar's test and Bland-Altman's mean difference, ± its limits, are on each side's first template and seed."
     )
     rows = ({"Data": str(f.dataset)} | comparison_row(test) for f in study for test in f.comparisons.values())
     yield Table.of("comparisons", "The leader against the others", note, rows)
@@ -51,6 +52,7 @@ def comparison_row(test: Mapping[str, Any]) -> dict[str, str]:
         "t-test p": fmt.p_value(test["t_p"]),
         "Cohen's d": fmt.number(test["cohen_d"], 2),
         "McNemar p": fmt.p_value(test["mcnemar_p"]),
+        "Bland-Altman": f"{fmt.number(test['bias'], 2)} ± {fmt.number(test['agreement_high'] - test['bias'], 2)}",
         "Note": test["note"] or fmt.MISSING,
     }
 
@@ -70,18 +72,7 @@ def reliability_tables(study: Sequence[Findings]) -> Iterator[Table]:
 
 
 def sensitivity_tables(study: Sequence[Findings]) -> Iterator[Table]:
-    rows = []
-    for found in study:
-        factor = fmt.scale(found.dataset)
-        for sweep in found.sensitivities:
-            if "+" not in sweep.system.method:
-                low, high = (fmt.number(pick(sweep.scores.values()) * factor, 1) for pick in (min, max))
-                varied = sweep.factor + ("" if sweep.factor == "template" else f" ({sweep.system.lead['template']})")
-                rows.append(
-                    _named(found, sweep.system)
-                    | {"Varied": varied, "Values": str(len(sweep.scores)), "Lowest": low, "Highest": high}
-                    | {"sd": fmt.number(sweep.sd * factor, 1), "Answers that change": fmt.percent(sweep.changed)}
-                )
+    rows = (_sensitivity_row(found, sweep) for found in study for sweep in found.sensitivities)
     note = (
         "Uncorrected prompting, in percent, as a mean over seeds. One thing is varied: the template, the order of the "
         "demonstrations, or a persona line. An answer changes if it is not the same under all the values."
@@ -91,11 +82,11 @@ def sensitivity_tables(study: Sequence[Findings]) -> Iterator[Table]:
 
 def cost_tables(study: Sequence[Findings]) -> Iterator[Table]:
     note = (
-        "Times are for one prediction, without loading the model. Memory is the peak, in MB. The last figure is the "
-        "headline metric, as a fraction, over the hours that training and scoring the split took."
+        "Times are for one prediction, without loading the model. Memory is the peak, in MB. Score per device-hour is "
+        "the headline metric, as a fraction, over the hours that training and scoring the split took."
     )
     rows = (_cost_row(found, system) for found in study for system in found.featured)
-    yield Table.of("cost", "Cost", note, (row for row in rows if row["In bulk"] != fmt.MISSING))
+    yield Table.of("cost", "Time, memory and energy", note, (row for row in rows if row["In bulk"] != fmt.MISSING))
     note = (
         "Predictions past which training, and then serving, has taken less time than prompting. It says nothing of "
         "quality, nor of the cost of labels. Methods that ran on different hardware are not compared."
@@ -157,6 +148,18 @@ def _abstention_row(found: Findings, calibration: Calibration) -> Row:
         "Threshold": unmet if threshold.value is None else fmt.number(threshold.value),
         "Coverage": fmt.percent(accepted.mean()),
         "Accuracy": fmt.percent(calibration.correct[accepted].mean() if accepted.any() else None),
+    }
+
+
+def _sensitivity_row(found: Findings, sweep: Sensitivity) -> Row:
+    factor, scores = fmt.scale(found.dataset), sweep.scores.values()
+    return _named(found, sweep.system) | {
+        "Varied": sweep.factor + ("" if sweep.factor == "template" else f" ({sweep.system.lead['template']})"),
+        "Values": str(len(scores)),
+        "Lowest": fmt.number(min(scores) * factor, 1),
+        "Highest": fmt.number(max(scores) * factor, 1),
+        "sd": fmt.number(sweep.sd * factor, 1),
+        "Answers that change": fmt.percent(sweep.changed),
     }
 
 

@@ -25,6 +25,7 @@ def answer(found: Findings) -> list[str]:
         _calibration(found),
         _cost(leader),
         _payback(found),
+        _collapse(found),
     ]
     return [sentence for sentence in sentences if sentence]
 
@@ -39,6 +40,8 @@ def _score(system: System) -> str:
         return f"a {fmt.metric_name(dataset)} too large to state"
     factor = fmt.scale(dataset)
     varies = [f"sd {fmt.number(estimate.sd * factor, 1)} over {len(system.by_seed())} seeds"] if estimate.sd else []
+    if len(system.by_seed()) == 1 and system.lead["seed"] is not None:
+        varies.append("one seed")
     if len(system.templates) > 1:
         varies.append(f"mean of {len(system.templates)} templates")
     value = fmt.number(estimate.mean * factor, 1) + ("%" if factor == 100 else "")
@@ -91,6 +94,15 @@ def _calibration(found: Findings) -> str:
     )
 
 
+def _collapse(found: Findings) -> str:
+    collapsed = [
+        f"{system.name} gives “{fmt.clipped(top['label'], 60)}” to {top['share']:.0%} of rows"
+        for system in found.featured
+        if (top := system.lead.get("collapsed"))
+    ]
+    return f"Predictions collapse: {'; '.join(collapsed)}." if collapsed else ""
+
+
 def _cost(system: System) -> str:
     cost = Cost.of(system)
     if cost.bulk is None:
@@ -106,8 +118,8 @@ def _payback(found: Findings) -> str:
         return ""
     points = zip(break_even(Cost.of(trained), Cost.of(prompted)), ("served singly", "in bulk"), strict=True)
     parts = [
-        f"never {way}" if math.isinf(point) else f"past {fmt.count(math.ceil(point), 'prediction')} {way}"
+        f"at no volume {way}" if math.isinf(point) else f"past {fmt.count(math.ceil(point), 'prediction')} {way}"
         for point, way in points
         if point is not None
     ]
-    return f"Training {trained.name} costs less time than {prompted.name}: {', and '.join(parts)}." if parts else ""
+    return f"Training {trained.name} saves time over {prompted.name} {', and '.join(parts)}." if parts else ""

@@ -44,7 +44,9 @@ STYLE = {
     "legend.fontsize": 7.5,
     "lines.linewidth": 1.3,
     "lines.markersize": 4,
-    "savefig.dpi": 170,
+    "figure.dpi": 170,
+    "figure.constrained_layout.w_pad": 0.08,
+    "figure.constrained_layout.h_pad": 0.06,
     "pdf.fonttype": 42,
 }
 
@@ -75,19 +77,27 @@ class Palette:
         found = [system for findings in study for system in findings.featured]
         found += [system for findings in study for system in findings.systems]
         methods = grouped(found, lambda system: method_name(system.lead))
-        self.colours = dict(zip(methods, itertools.cycle(COLOURS)))
+        self._colours = dict(zip(methods, itertools.cycle(COLOURS)))
         self._ranks = {
             label: rank for same in methods.values() for rank, label in enumerate(dict.fromkeys(s.label for s in same))
         }
 
     def colour(self, system: System) -> str:
-        return self.colours[method_name(system.lead)]
+        return self._colours[method_name(system.lead)]
 
     def line(self, system: System) -> dict[str, Any]:
         """Keyword arguments for `plot`."""
         rank = self._ranks[system.label]
-        dashes, marker = DASHES[rank % len(DASHES)], MARKERS[rank % len(MARKERS)]
+        dashes, marker = DASHES[rank % len(DASHES)], self._marker(method_name(system.lead), rank)
         return {"color": self.colour(system), "linestyle": dashes, "marker": marker, "label": system.label}
+
+    def dots(self, method: str) -> dict[str, Any]:
+        """The same for unjoined points that stand for any of a method's systems."""
+        return {"color": self._colours[method], "linestyle": "", "marker": self._marker(method), "label": method}
+
+    def _marker(self, method: str, rank: int = 0) -> str:
+        """Methods start on different markers, so that they stay apart in black and white."""
+        return MARKERS[(list(self._colours).index(method) + rank) % len(MARKERS)]
 
 
 @contextmanager

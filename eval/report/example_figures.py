@@ -34,7 +34,7 @@ def confusions(study: Study, palette: Palette) -> list[Chart]:
             figure, axes = panels(count, columns, height=1.9 + 0.22 * len(labels), grid=False)
         for ax, (system, counts) in zip(axes, found.confusions.items(), strict=True):
             (_pair_bars if many else _matrix)(ax, counts, labels, palette.colour(system))
-            ax.set_title(shown(system.label, 90, 30))
+            ax.set_title(shown(system.label, 90, 22 if count > 2 and len(labels) <= 3 else 34))
         caption = "The commonest mistakes" if many else "Percent of each gold label's rows"
         caption += ", as a mean over templates and seeds (the paper's figures 4 and 5)."
         charts.append(Chart(_name("confusion", found, study), f"Confusions: {found.dataset}", caption, figure))
@@ -48,10 +48,10 @@ def flows(study: Study, palette: Palette) -> list[Chart]:
         columns, height = (2, 1.6 + 0.12 * len(labels)) if len(labels) <= 8 else (1, 2.8)
         figure, axes = panels(len(found.confusions), columns, height, grid=False)
         caption = "A band's width is its number of rows. "
-        caption += "Only the commonest mistakes are drawn" if len(labels) > MOST_CLASSES else "Grey rows are correct"
+        caption += "Only the commonest mistakes are drawn" if len(labels) > MOST_CLASSES else "Grey bands are correct"
         for ax, (system, counts) in zip(axes, found.confusions.items(), strict=True):
             _bands(ax, _commonest(counts) if len(labels) > MOST_CLASSES else counts, labels, palette.colour(system))
-            ax.set_title(shown(system.label, 90, 46))
+            ax.set_title(shown(system.label, 90, 40))
         name, heading = _name("flows", found, study), f"From gold to predicted label: {found.dataset}"
         charts.append(Chart(name, heading, f"{caption} (the paper's figure 12).", figure))
     return charts
@@ -63,8 +63,9 @@ def reliability(study: Study, palette: Palette) -> list[Chart]:
         return []
     figure, axes = panels(2 * len(calibrated), height=2.5)
     for found, before, after in zip(calibrated, axes[::2], axes[1::2], strict=True):
+        least = 100 * min(min(one.raw.min(), one.calibrated.min()) for one in found.calibrations.values())
         for ax, stage in ((before, "raw"), (after, "calibrated")):
-            ax.plot([0, 100], [0, 100], label="perfect calibration", **GUIDE)
+            ax.plot([least, 100], [least, 100], label="perfect calibration", **GUIDE)
             for system, calibration in found.calibrations.items():
                 bins = reliability_bins(getattr(calibration, stage).ravel(), calibration.correct.ravel())
                 bins = bins[bins["count"] >= min(SMALLEST_BIN * len(calibration.raw), bins["count"].median())]
@@ -103,17 +104,19 @@ def agreement(study: Study, palette: Palette) -> list[Chart]:
     for ax, (found, rival) in zip(axes, paired, strict=True):
         sides = found.panel.sides
         quantity, a, b = agreement_values(found.dataset.kind, sides[found.leader].rows, sides[rival].rows)
-        limits, opacity = bland_altman(a, b), float(np.clip(20 / np.sqrt(len(a)), 0.1, 0.8)) * 0.7
-        dots = {"color": palette.colour(found.leader), "markersize": 2.5, "markeredgewidth": 0, "rasterized": True}
-        ax.plot((a + b) / 2, a - b, "o", alpha=opacity, **dots)
+        # Scores such as F1 take few values, so examples that coincide make one larger point.
+        points, repeats = np.unique(np.stack([(a + b) / 2, a - b]).round(3), axis=1, return_counts=True)
+        opacity, limits = float(np.clip(14 / np.sqrt(len(repeats)), 0.12, 0.6)), bland_altman(a, b)
+        colour = palette.colour(found.leader)
+        ax.scatter(*points, s=7 * np.sqrt(repeats), color=colour, alpha=opacity, linewidths=0, rasterized=True)
         ax.axhline(limits.bias, color="black", linewidth=1, label="mean difference")
         for limit in (limits.low, limits.high):
             ax.axhline(limit, color="black", linewidth=1, linestyle="--", label="limits of agreement (± 1.96 sd)")
-        names = f"A: {shown(found.leader.label, 52)}\nB: {shown(rival.label, 52)}"
+        names = f"A: {shown(found.leader.label, 48)}\nB: {shown(rival.label, 48)}"
         ax.set_title(f"{title(found.dataset)}\n{names}", fontsize=7.5)
         ax.set(xlabel=f"Mean of A and B: {quantity}", ylabel="A − B")
     legend(figure)
-    caption = "A point for each example, on each method's first template and seed (the paper's figure 10)."
+    caption = "A point for each example, larger where many coincide; first template and seed (the paper's figure 10)."
     return [Chart("agreement", "Bland-Altman agreement", caption, figure)]
 
 

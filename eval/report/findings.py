@@ -21,7 +21,7 @@ from kshot.eval.analysis.systems import Dataset, System
 from kshot.eval.analysis.taxonomy import Errors, find_errors
 from kshot.eval.store import Run
 
-FEATURED = 6  # systems drawn for a data set, unless it has more methods than that
+FEATURED = 6  # systems drawn for a data set, unless it has so many methods that zero- and few-shot would not fit
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Findings:
             fair = [one for system in family if not system.transductive for one in system.by_template()]
             if choice := recommended(family, self.recommendations):
                 rows.append(choice)
-            if len(fair) > 1:
+            if len(fair) > 1 and all(best(fair).cells != row.cells for row in rows):
                 rows.append(replace(best(fair), selection="oracle"))
         return rows
 
@@ -78,9 +78,9 @@ class Findings:
     def featured(self) -> list[System]:
         """The systems that are tested and drawn: the contenders, best first, then uncorrected prompting by k."""
         taken = [system.cells for system in self.contenders]
-        raw = [s for s in self.tabled if "+" not in s.method and not s.selection and s.cells not in taken]
+        raw = [s for s in self.tabled if not s.corrected and not s.selection and s.cells not in taken]
         raw.sort(key=lambda system: system.method != "prompt")
-        return [*self.contenders, *raw[: max(0, FEATURED - len(taken))]]
+        return [*self.contenders, *raw[: max(2, FEATURED - len(taken))]]
 
     @cached_property
     def panel(self) -> Panel:
@@ -126,7 +126,7 @@ class Findings:
 
     @cached_property
     def sensitivities(self) -> list[Sensitivity]:
-        return sensitivities(self.run, self.systems)
+        return sensitivities(self.run, [system for system in self.systems if not system.corrected])
 
     @cached_property
     def errors(self) -> list[Errors]:

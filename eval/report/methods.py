@@ -41,16 +41,23 @@ class Methods:
 def describe_methods(run: Run, study: Sequence[Findings]) -> Methods:
     cells = [cell for found in study for system in found.systems for cell in system.cells]
     data = _listed(f"{found.dataset.task} {found.dataset.split} ({found.dataset.n:,} examples)" for found in study)
-    used = _listed(f"{cell['model']} ({cell['method'].partition('+')[0]})" for cell in cells)
+    methods = [(cell, cell["method"].partition("+")[0]) for cell in cells]
+    used = _listed(f"{cell['model']} ({method})" if cell["model"] != method else method for cell, method in methods)
     sentences = [f"We evaluated {used} on {data}, with kshot."]
     if shots := _values(cells, "shots"):
-        sentences.append(f"Prompts had k = {_listed(shots)} demonstrations, and used the templates ")
-        sentences[-1] += f"{_listed(_values(cells, 'template'))}."
+        templates = _listed(_values(cells, "template"))
+        sentences.append(
+            f"Prompts had k = {_listed(shots)} demonstrations" + (templates and f"; templates: {templates}") + "."
+        )
     if seeds := _values(cells, "seed"):
         sentences.append(f"Seeds: {_listed(seeds)}.")
     if devices := _listed(filter(None, map(device, cells))):
         sentences.append(f"Times were measured on {devices}.")
-    departures = [*_by_design(cells), *_by_size(study, cells), *run.study.get("left_out", ())]
+    departures = [
+        *_by_design(cells),
+        *_by_size(study, cells),
+        *(f"Left out: {text}" for text in run.study.get("left_out", ())),
+    ]
     return Methods(" ".join([*sentences, ANALYSIS]), list(dict.fromkeys(departures)))
 
 

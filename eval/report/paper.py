@@ -6,6 +6,7 @@ CITATION = (
     'Kossayakova et al., "Large language models for pattern recognition in text data", IAES IJ-AI 14(6), 2025, '
     "doi 10.11591/ijai.v14.i6.pp5311-5332"
 )
+TABLES = {"classification": 2, "question": 3}
 SEEDS = [42, 43, 44]
 ENCODER, ZERO_SHOT, FEW_SHOT = ROWS = ("BERT-base, fine-tuned", "GPT-2, zero-shot", "GPT-2, few-shot")
 
@@ -21,7 +22,8 @@ REPORTED = {
 
 def reported(dataset: Dataset, metric: str) -> dict[str, str]:
     """The paper's figure for each of its rows; empty for data that it did not use."""
-    return dict(zip(ROWS, REPORTED.get((dataset.task, dataset.split, metric), ()), strict=False))
+    figures = REPORTED.get((dataset.task, dataset.split, metric))
+    return dict(zip(ROWS, figures, strict=True)) if figures and dataset.kind in TABLES else {}
 
 
 def row_of(system: System) -> str | None:

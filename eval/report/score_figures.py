@@ -1,6 +1,7 @@
 """Figures of scores: against training steps, templates, k, depth, compute and seeds. None is drawn without data."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,12 +11,22 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from kshot.eval.analysis.cost import Cost, pareto
 from kshot.eval.analysis.recommendation import main_families
-from kshot.eval.analysis.systems import System, grouped, method_name, on_shared_templates, settings, system_key
+from kshot.eval.analysis.systems import (
+    System,
+    grouped,
+    method_name,
+    named_settings,
+    on_shared_templates,
+    settings,
+    system_key,
+)
 from kshot.eval.report import formats as fmt
 from kshot.eval.report.drawing import GREY, Chart, Palette, legend, mark_baseline, panels, score_label, shown, title
 from kshot.eval.report.findings import Findings, is_prompted
 
 Study = Sequence[Findings]
+
+FRONTIER: dict[str, Any] = {"color": GREY, "linewidth": 0.8, "marker": "o", "markersize": 9, "markerfacecolor": "white"}
 
 
 def learning_curves(study: Study, palette: Palette) -> list[Chart]:
@@ -25,15 +36,10 @@ def learning_curves(study: Study, palette: Palette) -> list[Chart]:
     figure, axes = panels(len(trained), columns=3 if len(trained) > 4 else 2, height=2.3)
     for ax, system in zip(axes, trained.values(), strict=True):
         curves = pd.DataFrame([point for cell in system.cells for point in cell["training"]["curve"]], dtype=float)
-        for column, name, dashes, marker in (
-            ("train_loss", "training", "-", ""),
-            ("validation_loss", "held-out", "--", "o"),
-        ):
-            losses = curves.dropna(subset=column).groupby("step")[column]
-            mean, sd, colour = losses.mean(), losses.std().fillna(0), palette.colour(system)
-            ax.plot(mean, color=colour, linestyle=dashes, marker=marker or ("s" if len(mean) == 1 else ""), label=name)
-            ax.fill_between(mean.index, mean - sd, mean + sd, color=colour, alpha=0.15, linewidth=0)
-        ax.set(title=shown(f"{system.dataset.task}: {system.name}", 100, 36), xlabel="Training step", ylabel="Loss")
+        _loss_line(ax, curves, "train_loss", color=palette.colour(system), label="training", marker=".")
+        _loss_line(ax, curves, "validation_loss", color=palette.colour(system), label="held-out", marker="o", ls="--")
+        name = f"{shown(system.dataset.task, 28)}\n{shown(system.name, 84, 28)}"
+        ax.set(title=name, xlabel="Training step", ylabel="Loss")
         ax.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         ax.legend()
     caption = "Mean ± standard deviation over the seeds that reached each step (the paper's figure 2)."
@@ -44,7 +50,7 @@ def templates(study: Study, palette: Palette) -> list[Chart]:
     reworded = [
         (found, shown_systems)
         for found in study
-        if (shown_systems := [s for s in found.tabled if len(s.templates) > 1 and "+" not in s.method])
+        if (shown_systems := [s for s in found.tabled if len(s.templates) > 1 and not s.corrected])
     ]
     if not reworded:
         return []
@@ -78,7 +84,7 @@ def shots(study: Study, palette: Palette) -> list[Chart]:
         for line in series:
             used = [system.shots_used for system in line]
             _score_line(score, used, line, palette, _series_name(line[-1], without=[]))
-            if "+" not in line[0].method:
+            if not line[0].corrected:
                 _cost_lines(time, memory, used, [Cost.of(system) for system in line], palette.colour(line[0]))
         mark_baseline(score, found)
         for ax, label in zip(
@@ -115,7 +121,10 @@ def depth(study: Study, palette: Palette) -> list[Chart]:
 
 
 def frontiers(study: Study, palette: Palette) -> list[Chart]:
-    caption = "A point for each k, correction and depth. Nothing is both cheaper and better than those on the line"
+    caption = (
+        "A point for each k, correction and depth, timed on the device that the cost table names. "
+        "Nothing is both cheaper and better than a ringed point"
+    )
     total = _frontier(study, palette, lambda s: Cost.of(s).total(s.dataset.n), "Training and scoring the split (s)")
     charts = [Chart("pareto", "Score against compute", f"{caption} (the paper's figure 7).", total)] if total else []
     if any(system.lead.get("training") for found in study for system in found.systems) and (
@@ -140,11 +149,20 @@ def seeds(study: Study, palette: Palette) -> list[Chart]:
         mark_baseline(ax, found, vertical=True)
         ax.use_sticky_edges = False
         ax.set_yticks(range(len(drawn)), [shown(system.label, 56) for system in drawn], fontsize=7)
-        ax.set(title=title(found.dataset), xlabel=score_label(found.dataset), ylim=(len(drawn) - 0.4, -0.6))
+        ax.set(title=title(found.dataset), xlabel=score_label(found.dataset), ylabel="Method")
+        ax.set_ylim(len(drawn) - 0.4, -0.6)
     caption = (
         "A point for each seed, and a box over the quartiles; dotted, the trivial baseline (the paper's figure 8)."
     )
     return [Chart("seeds", "Spread over seeds", caption, figure)]
+
+
+def _loss_line(ax: Axes, curves: pd.DataFrame, column: str, **style: Any) -> None:
+    losses = curves.dropna(subset=column).groupby("step")[column]
+    mean, sd = losses.mean(), losses.std().fillna(0)
+    if len(mean):
+        ax.plot(mean, **style)
+        ax.fill_between(mean.index, mean - sd, mean + sd, color=style["color"], alpha=0.15, linewidth=0)
 
 
 def _scores(drawn: Sequence[System]) -> tuple[np.ndarray, np.ndarray]:
@@ -170,18 +188,19 @@ def _cost_lines(time: Axes, memory: Axes, used: Sequence[float], costs: Sequence
 
 
 def _series_name(system: System, without: Sequence[str]) -> str:
-    given = (f"{key}={value}" for key, value in settings(system.lead, without).items())
-    return ", ".join([method_name(system.lead), *given]) + (" (transductive)" if system.transductive else "")
+    name = ", ".join([method_name(system.lead), *named_settings(system.lead, without)])
+    return name + (" (transductive)" if system.transductive else "")
 
 
 def _series_over_shots(found: Findings) -> list[list[System]]:
     prompted = [system for family in main_families(found.systems) for system in family if is_prompted(system)]
     lines = grouped(prompted, lambda system: system_key(system.lead, ["shots"])).values()
-    return [shared for line in lines if len(shared := on_shared_templates(line)) > 1]
+    series = [shared for line in lines if (shared := on_shared_templates(line))]
+    return series if any(len(line) > 1 for line in series) else []
 
 
 def _series_over_depth(found: Findings) -> list[list[System]]:
-    raw = [system for system in found.systems if "+" not in system.method]
+    raw = [system for system in found.systems if not system.corrected]
     lines = grouped(raw, lambda system: system_key(system.lead, ["layers"])).values()
     return [shared for line in lines if len(shared := on_shared_templates(sorted(line, key=_layers))) > 1]
 
@@ -198,11 +217,10 @@ def _frontier(study: Study, palette: Palette, cost: Callable[[System], float | N
     for ax, (found, drawn) in zip(axes, timed, strict=True):
         costs, scores = np.array([cost(system) for system in drawn]), _scores(drawn)[0]
         best = pareto(costs.tolist(), [system.merit for system in drawn])
-        ax.step(costs[best], scores[best], where="post", color=GREY, linewidth=0.9, label="Pareto frontier")
-        for name, same in grouped(range(len(drawn)), [method_name(s.lead) for s in drawn].__getitem__).items():
-            ax.plot(
-                costs[same], scores[same], "o", color=palette.colours[name], markeredgecolor="white", ms=6, label=name
-            )
+        ax.step(costs[best], scores[best], where="post", label="Pareto frontier", **FRONTIER)
+        names = np.array([method_name(system.lead) for system in drawn])
+        for name in dict.fromkeys(names.tolist()):
+            ax.plot(costs[names == name], scores[names == name], **palette.dots(name))
         mark_baseline(ax, found)
         ax.set(title=title(found.dataset), xscale="log", xlabel=label, ylabel=score_label(found.dataset))
         _plain_log_ticks(ax, costs.max() / costs.min())

@@ -42,7 +42,6 @@ TITLES = {
     "last_word": "Last-word prediction",
     "perplexity": "Perplexity",
 }
-PAPER_TABLES = {"classification": 2, "question": 3}
 NOTE = (
     "Scores are means over templates and seeds; ± is the standard deviation over seeds, and the range is over "
     f"templates. ECE has {BINS} equal-width bins."
@@ -55,11 +54,12 @@ MARKS = {
 
 
 def score_tables(study: Sequence[Findings]) -> Iterator[Table]:
+    yield _at_a_glance(study)
     for kind, title in TITLES.items():
         of_kind = [found for found in study if found.dataset.kind == kind]
         rows = [row for found in of_kind for row in _score_rows(found)]
         if any(paper.reported(found.dataset, found.dataset.metric) for found in of_kind):
-            title += f", beside the paper's table {PAPER_TABLES[kind]}"
+            title += f", beside the paper's table {paper.TABLES[kind]}"
         marks = [text for mark, text in MARKS.items() if any(mark in row["Method"] for row in rows)]
         note = "Lower is better. Per token, only models with one vocabulary compare." if kind == "perplexity" else NOTE
         unit = "" if kind == "perplexity" else " (%)"
@@ -80,6 +80,29 @@ def appendix_tables(study: Sequence[Findings]) -> Iterator[Table]:
     )
     note = "Every configuration in the run. ± is the standard deviation over seeds."
     yield Table.of("configurations", "Every configuration", note, rows, folded=True)
+
+
+def _at_a_glance(study: Sequence[Findings]) -> Table:
+    """The paper's own layout: its three methods by its five columns."""
+    rows: dict[str, dict[str, str]] = {}
+    for found in study:
+        dataset = found.dataset
+        ours = {paper.row_of(system): system for system in found.tabled if not system.selection}
+        for metric, name in COLUMNS[dataset.kind].items():
+            if reported := paper.reported(dataset, metric):
+                column = f"{dataset.task} {dataset.split}, {name} (n = {dataset.n:,})"
+                rows.setdefault("Trivial baseline", {})[column] = fmt.percent(found.baseline)
+                for row, figure in reported.items():
+                    rows.setdefault(f"{row}: ours", {})[column] = (
+                        _with_k(ours[row], metric) if row in ours else "not run"
+                    )
+                    rows.setdefault(f"{row}: paper", {})[column] = figure
+    note = "Uncorrected, as a mean over templates and seeds; ± is the standard deviation over seeds."
+    return Table.of("paper", "Ours and the paper's (%)", note, ({"Method": name} | row for name, row in rows.items()))
+
+
+def _with_k(system: System, metric: str) -> str:
+    return _metric(system, metric) + (f" (k = {system.shots})" if system.shots else "")
 
 
 def _score_rows(found: Findings) -> Iterator[Row]:
@@ -134,9 +157,8 @@ def _templates(system: System) -> str:
     estimate, factor = system.estimate(system.dataset.metric), fmt.scale(system.dataset)
     if len(system.templates) == 1 or estimate is None:
         return system.lead["template"] or fmt.MISSING
-    return (
-        f"{fmt.number(estimate.low * factor, 1)} to {fmt.number(estimate.high * factor, 1)} ({len(system.templates)})"
-    )
+    low, high = (fmt.number(end * factor, 1) for end in (estimate.low, estimate.high))
+    return f"{low}–{high} over {len(system.templates)}"
 
 
 def _shots(system: System) -> str:

@@ -46,12 +46,13 @@ class Table:
         return "\n".join([f"**{markdown_text(self.title)}**", "", *lines, "", markdown_text(self.note), ""])
 
     def latex(self) -> str:
-        """Needs the booktabs package."""
+        """Needs the booktabs and graphicx packages. A table wider than the text is scaled to fit."""
         header, *body = (" & ".join(map(latex_text, line)) + r" \\" for line in self._lines())
         columns = "".join("r" if right else "l" for right in self.numeric)
         caption = rf"\caption{{{latex_text(f'{self.title}. {self.note}')}}}"
         tabular = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *body, r"\bottomrule"]
-        return "\n".join([r"\begin{table}", r"\centering", caption, *tabular, r"\end{tabular}", r"\end{table}", ""])
+        fitted = [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%", *tabular, r"\end{tabular}}"]
+        return "\n".join([r"\begin{table}", r"\centering", caption, *fitted, r"\end{table}", ""])
 
     def write(self, folder: Path) -> None:
         write_csv(self.frame, folder / f"{self.name}.csv")
