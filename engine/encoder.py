@@ -1,42 +1,35 @@
-"""Inference without decoding: labels, answer spans and masked words, from sequences packed under a token budget."""
+"""Inference without decoding: labels, answer spans and masked words."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from kshot.engine.answers import Answer, Candidates, candidates
 from kshot.engine.checkpoint import load_parameters
-from kshot.engine.config import read_config
 from kshot.engine.files import ModelFiles, locate
 from kshot.engine.framing import Framer, Reading, Texts
-from kshot.engine.heads import Head, head_layers, label_logits, span_logits, summary_rows, word_states
-from kshot.engine.packing import Item, lengths_of, pack, under_budget
+from kshot.engine.heads import Head, head_layers, label_logits, span_logits, stack_config, summary_places, word_states
+from kshot.engine.packing import Item, lengths_of
+from kshot.engine.passes import KIND, Floats, Passes, Progress, Rule, Work
 from kshot.engine.precision import Precision
 from kshot.engine.stack import Stack
 from kshot.errors import KshotError
 from kshot.kernels.backends import choose_device
 from kshot.kernels.layers import Vocabulary
-from kshot.kernels.plan import PAGE, Ints, upload
+from kshot.kernels.plan import Ints, upload
 from kshot.kernels.strict import strict_products
 from kshot.kernels.twins import TorchOps
 
-TOKEN_BUDGETS = {"cpu": 1024, "cuda": 16384}
-KIND = "labels"  # of work, for `Precision`
 HEAD_NAMES = {"classifier": "classification", "span": "question-answering", "mask": "masked-language-model"}
-
-T = TypeVar("T")
-Floats = NDArray[np.floating]
-Progress = Callable[[int], object]
-Rule = Callable[[Floats], Floats]
+PROBE_TOKENS = 80  # enough for the kernels that a GPU uses on large inputs
 
 
 class Encoder:
@@ -52,15 +45,11 @@ class Encoder:
         precision: str | Precision = "auto",
         token_budget: int | None = None,
     ) -> None:
-        if token_budget is not None and token_budget < 1:
-            raise KshotError(f"the token budget is {token_budget}: give 1 or more")
         self.stack, self.head, self.device, self.context = stack, head, stack.device, stack.config.context
         self.precision = Precision(self.device, precision) if isinstance(precision, str) else precision
-        self.token_budget = token_budget or TOKEN_BUDGETS[self.device.type]
         self.files: ModelFiles | None = None
         self.labels: list[str] = []  # the checkpoint's names for the classifier's outputs
-        self._scratch: Tensor | None = None
-        self._tokens = 0
+        self._passes = Passes(stack, self.precision, token_budget)
 
     @classmethod
     def load(
@@ -74,7 +63,7 @@ class Encoder:
     ) -> Encoder:
         files = locate(name)
         source = files.transformers_config()
-        config = read_config(source, layers)
+        config = stack_config(source, layers)
         wanted = head_layers(config, head)
         parameters = load_parameters(files, config, wanted, choose_device(device))
         if any(f"{layer}.weight" not in parameters for layer in wanted):
@@ -96,13 +85,7 @@ class Encoder:
 
     def classify_items(self, items: Sequence[Item], progress: Progress | None = None) -> Floats:
         self._require("classifier")
-
-        def compute(ops: TorchOps, chosen: Sequence[Item]) -> Iterator[Floats]:
-            for part in under_budget(lengths := lengths_of(chosen), self.token_budget):
-                hidden = self._hidden(ops, chosen[part], summary_rows(lengths[part], self.stack.config.causal))
-                yield from label_logits(self.stack, hidden).log_softmax(1).cpu().numpy()
-
-        scores = self._checked(items, Item.content, compute, np.stack, 1, progress)
+        scores = self._passes.checked(Work(self._labels, Item.content, np.stack), items, progress)
         return np.array(scores, np.float64).reshape(len(items), len(self.stack.parameters["classifier.weight"]))
 
     def answer(
@@ -114,24 +97,10 @@ class Encoder:
         progress: Progress | None = None,
     ) -> list[Answer]:
         """Each question's best span of its passage, or no answer. Long passages are read in overlapping windows."""
-        found = self.read(self.framer.readings(questions, passages, max_tokens, stride), progress)
-        return [each.answer(passage) for each, passage in zip(found, passages, strict=True)]
-
-    def read(self, readings: Sequence[Reading], progress: Progress | None = None) -> list[Candidates]:
         self._require("span")
-
-        def logits(ops: TorchOps, items: Sequence[Item]) -> Iterator[Floats]:
-            for part in under_budget(lengths := lengths_of(items), self.token_budget):
-                yield from span_logits(self.stack, self._hidden(ops, items[part]), lengths[part]).cpu().numpy()
-
-        def compute(ops: TorchOps, chosen: Sequence[Reading]) -> Iterator[Candidates]:
-            windows = logits(ops, [window.item for reading in chosen for window in reading.windows])
-            return (candidates(reading, [*islice(windows, len(reading.windows))]) for reading in chosen)
-
-        def scores(found: list[Candidates]) -> Floats:
-            return np.stack([each.logprobs for each in found])
-
-        return self._checked(readings, lambda reading: reading.windows[0].item.content(), compute, scores, 2, progress)
+        work = Work(self._spans, Reading.content, lambda found: np.stack([each.logprobs for each in found]), tokens=2)
+        found = self._passes.checked(work, self.framer.readings(questions, passages, max_tokens, stride), progress)
+        return [each.answer(passage) for each, passage in zip(found, passages, strict=True)]
 
     def fill(
         self,
@@ -151,38 +120,36 @@ class Encoder:
         sizes = np.array([len(word) for word in words])
         if not sizes.all() or len({word.tobytes() for word in words}) < len(words):
             raise KshotError("this model reads some labels as empty or as the same tokens: give them other text")
-        counts = np.unique(sizes).tolist()  # one sequence serves all the choices of a length
+        groups = [np.flatnonzero(sizes == size) for size in np.unique(sizes)]  # one sequence serves each length
+        order = np.concatenate(groups).argsort()
 
         def compute(ops: TorchOps, chosen: Sequence[tuple[Ints, Ints]]) -> Iterator[Floats]:
-            lengths = np.array([len(before) + len(after) + counts[-1] for before, after in chosen])
-            for part in under_budget(lengths, self.token_budget):
-                scores = np.empty((len(chosen[part]), len(words)))
-                for count in counts:
-                    scores[:, sizes == count] = self._fill(
-                        ops, chosen[part], np.stack([w for w in words if len(w) == count])
-                    )
-                yield from scores
+            rows = [self._words(ops, chosen, np.stack([words[i] for i in group])) for group in groups]
+            return (np.concatenate(scores)[order] for scores in zip(*rows, strict=True))
 
         ids = self.framer.ids([part for text in texts for part in text])
-        parts = list(zip(ids[::2], ids[1::2], strict=True))
-        scores = self._checked(parts, b"".join, compute, np.stack, sizes, progress, rules, exact)
-        return np.array(scores).reshape(len(texts), len(words))
+        work = Work(compute, lambda parts: np.concatenate(parts).tobytes(), np.stack, sizes, rules)
+        scores = self._passes.checked(work, list(zip(ids[::2], ids[1::2], strict=True)), progress, exact)
+        return np.array(scores, np.float64).reshape(len(texts), len(words))
 
     def reset(self) -> None:
-        """Forgets the counts and the precision's statistics."""
-        self.precision.reset()
-        self._tokens = 0
+        """Forgets the counts and the precision's statistics, and returns to the first token budget."""
+        self._passes.reset()
         if self.files:
             self.framer.truncated = 0
 
     def warm_up(self) -> None:
         """Packs the weights, compiles the kernels and opens the tokeniser, so that the first real call does not."""
-        ops = self.precision.ops(KIND)
+        ops, probe = self.precision.ops(KIND), self._probe()
         with torch.no_grad(), strict_products(self.device):
-            hidden = self._hidden(ops, [self._probe()], None if self.head == "span" else np.array([0]))
-            if self.head == "mask":
-                (zero,) = upload([np.array([0])], self.device)
-                ops.score(hidden, self._vocabulary, zero, zero)
+            for item in (probe, Item(probe.tokens[:2])):
+                if self.head == "classifier":
+                    list(self._labels(ops, [item]))
+                elif self.head == "span":
+                    list(self._passes.run(ops, [item], None, partial(span_logits, self.stack)))
+                else:
+                    places = np.arange(len(item.tokens))[None]
+                    list(self._passes.run(ops, [item], places, partial(self._word_scores, ops, item.tokens[None])))
         self.reset()
 
     def describe(self) -> dict[str, Any]:
@@ -191,9 +158,7 @@ class Encoder:
             "revision": self.files and self.files.revision,
             "device": str(self.device),
             "layers": self.stack.config.layers,
-            **self.precision.describe(),
-            "token_budget": self.token_budget,
-            "tokens_computed": self._tokens,
+            **self._passes.describe(),
             "truncated_texts": self.framer.truncated if self.files else 0,
         }
 
@@ -201,78 +166,36 @@ class Encoder:
         if head != self.head:
             raise KshotError(f"this encoder has a {HEAD_NAMES[self.head]} head: load it with head={head!r}")
 
-    def _checked(
-        self,
-        inputs: Sequence[Any],
-        content: Callable[[Any], bytes],
-        compute: Callable[[TorchOps, Sequence[Any]], Iterator[T]],
-        scores: Callable[[list[T]], Floats],
-        tokens: Any,
-        progress: Progress | None,
-        rules: Sequence[Rule] = (),
-        exact: bool = False,
-    ) -> list[T]:
-        """`compute`'s result for each input, within the precision's bound and with near ties settled in fp32.
+    def _labels(self, ops: TorchOps, items: Sequence[Item]) -> Iterator[Floats]:
+        places = summary_places(lengths_of(items), self.stack.config.causal)
+        return self._passes.run(ops, items, places, lambda hidden, _: label_logits(self.stack, hidden).log_softmax(1))
 
-        `scores` gives results' log-probabilities [input, choice], each the sum of `tokens` terms.
-        """
-        precision, results = self.precision, []
+    def _spans(self, ops: TorchOps, readings: Sequence[Reading]) -> Iterator[Candidates]:
+        items = [window.item for reading in readings for window in reading.windows]
+        logits = self._passes.run(ops, items, None, partial(span_logits, self.stack))
+        return (candidates(reading, [*islice(logits, len(reading.windows))]) for reading in readings)
 
-        def on(ops: TorchOps, rows: Ints) -> list[T]:
-            return list(compute(ops, [inputs[row] for row in rows]))
-
-        with torch.no_grad(), strict_products(self.device):
-            for result in compute(precision.exact if exact else precision.ops(KIND), inputs):
-                results.append(result)
-                if progress:
-                    progress(1)
-            if exact or not results or not precision.checks(KIND):
-                return results
-            fast = scores(results)
-            if len(rows := precision.sample(KIND, [content(each) for each in inputs])):
-                right = scores(on(precision.exact, rows))
-                errors = np.subtract(fast[rows], right, out=np.zeros_like(right), where=right != -np.inf) / tokens
-                if not precision.accept(KIND, errors, len(rows)):
-                    return list(compute(precision.exact, inputs))
-            ties = [precision.near_ties(KIND, view, tokens).any(1) for view in [fast, *(rule(fast) for rule in rules)]]
-            rows = np.flatnonzero(np.any(ties, axis=0) | np.isnan(fast).any(1))
-            for row, result in zip(rows, on(precision.exact, rows), strict=True):
-                results[row] = result
-            precision.rescored_rows += len(rows)
-        return results
-
-    def _hidden(self, ops: TorchOps, items: Sequence[Item], rows: Ints | None = None) -> Tensor:
-        config, lengths = self.stack.config, lengths_of(items)
-        if not 0 < lengths.min() <= lengths.max() <= self.context:
-            raise KshotError(f"a sequence must have from 1 to {self.context} tokens for this model: shorten the text")
-        self._tokens += int(lengths.sum())
-        cache = None
-        if ops is not self.precision.exact:  # no layer reads another's keys, so one cache serves them all
-            pages = max(int(lengths.sum()), self.token_budget) // PAGE + 1
-            if self._scratch is None or len(self._scratch) < pages:
-                self._scratch = ops.new_cache(pages, config.kv_heads, config.head_dim)
-            cache = self._scratch
-        return self.stack.forward(ops, pack(items, config.causal, ops, rows), [cache] * config.layers)
-
-    def _fill(self, ops: TorchOps, texts: Sequence[tuple[Ints, Ints]], words: Ints) -> Floats:
-        """[text, word] for words [word, tokens] of one length."""
-        count = words.shape[1]
-        masks = np.full(count, self.framer.tokenizer.mask_token_id)
+    def _words(self, ops: TorchOps, texts: Sequence[tuple[Ints, Ints]], words: Ints) -> Iterator[Floats]:
+        """Each text's scores for words [word, tokens] of one length."""
+        masks = np.full(words.shape[1], self.framer.tokenizer.mask_token_id, np.int32)
         items = [self.framer.frame(np.concatenate([before, masks, after])) for before, after in texts]
-        firsts = summary_rows(lengths_of(items), causal=False) + self.framer.position(masks)
-        places = (firsts + [len(before) for before, _ in texts])[:, None] + np.arange(count)
-        hidden = word_states(self.stack, ops, self._hidden(ops, items, places.ravel()))
-        rows, tokens = np.broadcast_arrays(np.arange(places.size).reshape(-1, count, 1), words.T)
-        scored = ops.score(hidden, self._vocabulary, *upload([rows.ravel(), tokens.ravel()], self.device))
-        return scored.targets.view(rows.shape).sum(1).cpu().numpy()
+        places = np.add.outer([len(before) for before, _ in texts], self.framer.position(masks) + np.arange(len(masks)))
+        return self._passes.run(ops, items, places, partial(self._word_scores, ops, words))
+
+    def _word_scores(self, ops: TorchOps, words: Ints, hidden: Tensor, lengths: Ints) -> Tensor:
+        """The masks' hidden states [texts * tokens of a word, width] -> [text, word]"""
+        rows, tokens = np.broadcast_arrays(np.arange(len(hidden)).reshape(len(lengths), -1, 1), words.T)
+        targets = upload([rows.ravel(), tokens.ravel()], self.device)
+        scored = ops.score(word_states(self.stack, ops, hidden), self._vocabulary, *targets)
+        return scored.targets.view(rows.shape).sum(1)
 
     def _probe(self) -> Item:
         """Tokens from all over the vocabulary."""
         size = len(self.stack.parameters["tokens.weight"])
-        return Item(np.linspace(0, size - 1, min(32, self.context)).astype(np.int32))
+        return Item(np.linspace(0, size - 1, min(PROBE_TOKENS, self.context)).astype(np.int32))
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         ops, layer = self.precision.exact, self.stack.linear("vocabulary")
-        centre = word_states(self.stack, ops, self._hidden(ops, [self._probe()])).mean(0)
-        return Vocabulary(layer.weight, layer.bias, centre)
+        states = self._passes.run(ops, [self._probe()], None, lambda hidden, _: word_states(self.stack, ops, hidden))
+        return Vocabulary(layer.weight, layer.bias, torch.from_numpy(np.mean([*states], axis=0)).to(self.device))

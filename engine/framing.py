@@ -37,6 +37,9 @@ class Reading:
     windows: list[Window]
     offsets: Ints  # [passage tokens, 2] characters
 
+    def content(self) -> bytes:
+        return self.windows[0].item.content()
+
     def labelled(self, start: int, stop: int) -> list[Item]:
         """The windows, targeting the passage's characters `start:stop`, or their first token if they lack any."""
         first = int(np.searchsorted(self.offsets[:, 1], start, side="right"))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kshot.engine.config import Config
+from kshot.engine.config import DECODERS, ENCODERS, Config, UnsupportedModel, read_config
 from kshot.engine.packing import unpacked
 from kshot.engine.stack import Stack
 from kshot.errors import KshotError
@@ -19,6 +19,14 @@ from kshot.kernels.plan import Ints
 from kshot.kernels.twins import TorchOps, activate
 
 Head = Literal["classifier", "span", "mask"]
+
+
+def stack_config(source: Any, layers: int | None) -> Config:
+    """As `read_config`. Heads have no slow path through transformers, so the message says which models serve."""
+    try:
+        return read_config(source, layers)
+    except UnsupportedModel as error:
+        raise KshotError(f"{error}: choose another model, of the families {', '.join(ENCODERS + DECODERS)}") from error
 
 
 def head_layers(config: Config, head: Head) -> tuple[str, ...]:
@@ -31,10 +39,9 @@ def head_layers(config: Config, head: Head) -> tuple[str, ...]:
     return ("span",) if head == "span" else ("mask_dense", "mask_norm", "vocabulary")
 
 
-def summary_rows(lengths: Ints, causal: bool) -> Ints:
-    """The packed token that stands for each sequence: an encoder's first, a decoder's last."""
-    ends = np.cumsum(lengths)
-    return ends - 1 if causal else ends - lengths
+def summary_places(lengths: Ints, causal: bool) -> Ints:
+    """[sequences, 1]: the position that stands for each, an encoder's first and a decoder's last."""
+    return (lengths - 1 if causal else np.zeros_like(lengths))[:, None]
 
 
 def label_logits(stack: Stack, hidden: Tensor, drop: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:

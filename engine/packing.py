@@ -37,6 +37,11 @@ def positions_in(lengths: Ints) -> Ints:
     return ragged_arange(np.zeros_like(lengths), lengths)
 
 
+def rows_at(lengths: Ints, places: Ints) -> Ints:
+    """The packed tokens at positions [sequences, n]."""
+    return ((np.cumsum(lengths) - lengths)[:, None] + places).ravel()
+
+
 def under_budget(lengths: Ints, budget: int) -> Iterator[slice]:
     """Cuts the sequences into runs of at most `budget` tokens. One that is longer is a run of its own."""
     ends = np.cumsum(lengths)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -23,16 +23,23 @@ Flash = Callable[..., Tensor]
 
 
 @cache
-def find_flash(device: torch.device) -> Flash | None:
-    """flash-attn's variable-length attention, if it is installed and the device can run it."""
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0) or not find_spec("flash_attn"):
+def find_flash(device: torch.device, head_dim: int) -> Flash | None:
+    """A variable-length kernel that the device can run: flash-attn's if it is installed, and otherwise torch's."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0) or head_dim % 8 or head_dim > 128:
         return None
-    try:
-        from flash_attn import flash_attn_varlen_func
-    except ImportError as error:
-        logging.getLogger(__name__).warning("flash-attn does not load (%s), so torch's attention is used", error)
-        return None
-    return flash_attn_varlen_func
+    if find_spec("flash_attn"):
+        try:
+            from flash_attn import flash_attn_varlen_func
+
+            return partial(flash_attn_varlen_func, deterministic=True)
+        except ImportError as error:
+            logging.getLogger(__name__).warning("flash-attn does not load (%s), so torch's attention is used", error)
+    return torch_flash if torch.backends.cuda.is_flash_attention_available() else None
+
+
+def torch_flash(*arguments: Tensor | int, dropout_p: float, softmax_scale: float, causal: bool) -> Tensor:
+    """The kernel behind torch's nested tensors, in flash-attn's signature. `varlen_attn` calls it without dropout."""
+    return torch.ops.aten._flash_attention_forward(*arguments, dropout_p, causal, False, scale=softmax_scale)[0]
 
 
 def group_by_length(lengths: Ints, group_cost: int) -> list[Ints]:
@@ -69,10 +76,10 @@ class Attention:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """q [queries, heads, dim] and k, v [tokens, kv heads, dim] -> [queries, heads * dim]"""
         q, k = q.to(v.dtype), k.to(v.dtype)  # a norm on each head leaves them in fp32
-        if self.flash and v.dtype != torch.float32:
-            return self._flash(self.flash, q, k, v, scale).flatten(1)
         if (repeats := q.shape[1] // k.shape[1]) > 1:
             k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+        if self.flash and v.dtype != torch.float32:
+            return self._flash(self.flash, q, k, v, scale).flatten(1)
         return self._grouped(q, k, v, scale).view(len(q), -1)
 
     def _flash(self, flash: Flash, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
@@ -84,7 +91,6 @@ class Attention:
             dropout_p=self.rate,
             softmax_scale=scale,
             causal=self.causal and whole,
-            deterministic=True,
         )
 
     def _grouped(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors import SafetensorError
@@ -36,7 +37,7 @@ class Learner(nn.Module):
 
 def judge(logits: Tensor, items: Sequence[Item]) -> tuple[Tensor, Tensor]:
     """The cross-entropy of logits [items, classes, targets of an item], and whether all of an item's are right."""
-    (targets,) = upload([[target for item in items for target in item.target]], logits.device)  # type: ignore[list-item]
+    (targets,) = upload([np.array([item.target for item in items]).ravel()], logits.device)
     targets = targets.long().view(len(items), -1)
     return F.cross_entropy(logits, targets, reduction="none").mean(1), (logits.argmax(1) == targets).all(1)
 
@@ -44,7 +45,10 @@ def judge(logits: Tensor, items: Sequence[Item]) -> tuple[Tensor, Tensor]:
 def save_tensors(tensors: dict[str, Tensor], path: Path, **metadata: str) -> None:
     """Writes a safetensors file that is whole or absent."""
     with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors would leave the file readable by its owner alone
         try:
             save_file(tensors, partial, {"format": "pt", **metadata})
         except SafetensorError as error:  # how it reports a full disk
             raise OSError(str(error)) from error
+        partial.chmod(mode)

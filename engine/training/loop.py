@@ -14,7 +14,7 @@ import torch.distributed as dist
 from kshot.engine.packing import Item
 from kshot.engine.training.learner import Learner
 from kshot.engine.training.recipe import Recipe
-from kshot.engine.training.resume import load_state, save_state
+from kshot.engine.training.resume import load_state, remove_partial_files, save_state
 from kshot.engine.training.trainer import Trainer
 
 BEST = "best"
@@ -57,6 +57,8 @@ def fit(
     It resumes from `folder / STATE`, which the caller deletes once it has stored the record that this returns.
     """
     trainer = Trainer(learner, recipe, recipe.steps(len(items)))
+    if trainer.rank == 0:
+        remove_partial_files(folder)
     history = History(**load_state(folder / STATE, trainer)) if (folder / STATE).exists() else History()
     if resumed := trainer.done:
         logging.getLogger(__name__).info("resuming from step %d of %d", resumed, trainer.steps)

@@ -14,6 +14,12 @@ from kshot.engine.training.trainer import Trainer
 from kshot.errors import KshotError
 
 
+def remove_partial_files(folder: Path) -> None:
+    """What a run that was killed while saving left behind, under the names that `replacing` and safetensors use."""
+    for path in [*folder.rglob(".*.partial.*"), *folder.rglob(".tmp??????")]:
+        path.unlink(missing_ok=True)
+
+
 def save_state(path: Path, trainer: Trainer, history: dict[str, Any]) -> None:
     tensors = {f"{i}.value": parameter.detach() for i, parameter in enumerate(trainer.parameters)}
     for i, parameter in enumerate(trainer.parameters):

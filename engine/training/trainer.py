@@ -21,7 +21,7 @@ from kshot.engine.training.ops import Arithmetic
 from kshot.engine.training.recipe import Recipe
 from kshot.errors import KshotError
 
-TOKEN_BUDGETS = {"cpu": 2048, "cuda": 16384}
+TOKEN_BUDGETS = {"cpu": 1536, "cuda": 16384}
 
 
 def rank_and_size() -> tuple[int, int]:

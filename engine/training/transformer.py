@@ -16,11 +16,11 @@ from torch import Tensor, nn
 
 from kshot.atomic import replacing
 from kshot.engine.checkpoint import checkpoint_tensors, load_parameters
-from kshot.engine.config import Config, read_config
+from kshot.engine.config import Config
 from kshot.engine.files import locate
 from kshot.engine.framing import Framer
-from kshot.engine.heads import Head, head_layers, label_logits, span_logits, summary_rows
-from kshot.engine.packing import Item, lengths_of, pack, unpacked
+from kshot.engine.heads import Head, head_layers, label_logits, span_logits, stack_config, summary_places
+from kshot.engine.packing import Item, lengths_of, pack, rows_at, unpacked
 from kshot.engine.stack import Batch, Stack
 from kshot.engine.training.attention import Attention, find_flash
 from kshot.engine.training.dropout import Dropout
@@ -50,7 +50,7 @@ class Transformer(Learner):
         self.weights = nn.ParameterList(copies.values())
         self.stack = Stack(config, {name: copies[tensor] for name, tensor in parameters.items()})
         self.head, self.rates, self.lm_weight = head, rates, lm_weight
-        self.flash = find_flash(self.stack.device)
+        self.flash = find_flash(self.stack.device, config.head_dim)
 
     def forward(self, items: Sequence[Item], arithmetic: Arithmetic, dropout: Dropout | None) -> tuple[Tensor, Tensor]:
         config, lengths = self.stack.config, lengths_of(items)
@@ -58,7 +58,7 @@ class Transformer(Learner):
         dropout = dropout or Dropout()
         attention = Attention(lengths, config.causal, dropout, rates.attention, self.flash)
         ops = TrainingOps(arithmetic, attention, dropout, rates.hidden)
-        summaries = summary_rows(lengths, config.causal)
+        summaries = rows_at(lengths, summary_places(lengths, config.causal))
         batch = pack(items, config.causal, ops, None if self.head == "span" or lm_weight else summaries)
         hidden = self.stack.forward(ops, batch, [None] * config.layers)
         drop = partial(dropout, rate=rates.head)
@@ -95,7 +95,7 @@ class Pretrained(Transformer):
     ) -> None:
         files = locate(name)
         source = files.transformers_config()
-        config = read_config(source, layers)
+        config = stack_config(source, layers)
         head: Head = "classifier" if labels else "span"
         if lm_weight and not config.causal:
             raise KshotError(f"{name} is an encoder, which has no language-model loss: leave out the LM weight")
@@ -122,7 +122,7 @@ class Pretrained(Transformer):
 
     def _saved_config(self) -> Any:
         saved, layers = copy.deepcopy(self._source), self.stack.config.layers
-        saved.num_hidden_layers, saved.dtype = layers, torch.float32
+        saved.num_hidden_layers, saved.dtype, saved.problem_type = layers, torch.float32, None
         if getattr(saved, "layer_types", None):
             saved.layer_types = saved.layer_types[:layers]
         work = "ForSequenceClassification" if self._labels else "ForQuestionAnswering"

@@ -8,6 +8,7 @@ from typing import Any
 
 from kshot.engine.encoder import Encoder
 from kshot.engine.files import locate
+from kshot.engine.heads import Head
 from kshot.engine.packing import Item
 from kshot.engine.training.loop import BEST
 from kshot.engine.training.transformer import Pretrained
@@ -51,8 +52,8 @@ class Finetune(Trained):
         precision, classifying = cell.settings.precision or "auto", self.task.kind == "classification"
 
         def load() -> Encoder:
-            head = "classifier" if classifying else "span"
-            encoder = Encoder.load(name, head, runtime.device, precision, cell.settings.layers)  # type: ignore[arg-type]
+            head: Head = "classifier" if classifying else "span"
+            encoder = Encoder.load(name, head, runtime.device, precision, cell.settings.layers)
             encoder.warm_up()
             return encoder
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kshot.engine.encoder import Encoder, Rule
+from kshot.engine.encoder import Encoder
+from kshot.engine.passes import Rule
 from kshot.eval.methods.corrections import ContentFreeBias, centred, corrected_rows, with_batch
 from kshot.eval.methods.method import Method, Predictions, Progress
 from kshot.eval.methods.prompts import PromptBuilder, Prompts, Shown
