@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,9 @@ from kshot.engine.files import ModelFiles
 from kshot.errors import KshotError
 
 
-def load_parameters(files: ModelFiles, config: Config, heads: Collection[str], device: torch.device) -> dict[str, Tensor]:
+def load_parameters(
+    files: ModelFiles, config: Config, heads: Collection[str], device: torch.device
+) -> dict[str, Tensor]:
     """The body's fp32 parameters, and those of the named head layers that the checkpoint has.
 
     A tied `vocabulary.weight` is the same tensor as `tokens.weight`.
@@ -21,20 +24,28 @@ def load_parameters(files: ModelFiles, config: Config, heads: Collection[str], d
     family = FAMILIES[config.family]
     stored = {_usual_name(name, family.base): tensor for name, tensor in files.tensors().items()}
     tied = files.config.get("tie_word_embeddings", config.family in ("gpt2", "bert", "distilbert", "roberta"))
-    parameters = {}
+    parameters: dict[str, Tensor] = {}
     for name, sources in _tensor_names(config, heads):
         found = [stored.pop(_usual_name(source, family.base), None) for source in sources]
         parts = [part for part in found if part is not None]
         if name == "vocabulary.weight" and tied and not parts:
             parameters[name] = parameters["tokens.weight"]
         elif len(parts) == len(sources):
-            tensor = (torch.cat(parts) if len(parts) > 1 else parts[0]).to(device, torch.float32)
+            tensor = on_device(torch.cat(parts) if len(parts) > 1 else parts[0], device, files.name)
             parameters[name] = _reordered(name, tensor, config, loading=True)
         elif name.endswith(".weight") and name.removesuffix(".weight") not in family.heads:
             raise KshotError(f"{files.name} lacks the tensor {sources[0]}: its weights do not match its config.json")
     if (width := parameters["tokens.weight"].shape[1]) != config.width:
         raise KshotError(f"{files.name} has weights {width} wide, but its config.json says {config.width}: mend that")
     return parameters
+
+
+def on_device(weights: Any, device: torch.device, model: str) -> Any:
+    """A tensor or a module, there and in fp32."""
+    try:
+        return weights.to(device, torch.float32)
+    except torch.OutOfMemoryError as error:
+        raise KshotError(f"{model} does not fit in {device}'s memory: choose a smaller model, or the cpu") from error
 
 
 def checkpoint_tensors(config: Config, parameters: dict[str, Tensor]) -> dict[str, Tensor]:

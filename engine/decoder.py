@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,11 +22,12 @@ from kshot.engine.precision import Precision
 from kshot.engine.results import Generation, Progress, Rule, Scores
 from kshot.engine.runner import BUDGETS
 from kshot.engine.scoring import score_choices
-from kshot.engine.tokens import ID_BYTES, Request, Text, Tokens, unpack_ids
+from kshot.engine.tokens import ID_BYTES, Request, Text, Tokens, pack_ids, unpack_ids
 from kshot.errors import KshotError
 from kshot.kernels.backends import choose_device
 
 LONGEST_LABEL = 64  # characters or ids, on average; longer continuations are running text
+WARM_UP_ROWS = 64
 ROLLING_WINDOW = 4096  # tokens; the default where the model's context is longer
 
 
@@ -195,7 +197,16 @@ class Engine:
         request = Request(self.tokens.start * 3, 1)
         with self._lock:
             self.executor.until_done(lambda: self.executor.run(self.precision.fast, [request]))
+            if self.device.type == "cuda":
+                self.executor.until_done(self._warm_gpu)
             self.reset()
+
+    def _warm_gpu(self) -> None:
+        """Scoring many rows, decoding, sampling and the twins each have kernels of their own to compile or load."""
+        requests = [Request(pack_ids([i % self.tokens.size] * 3), 2) for i in range(WARM_UP_ROWS)]
+        picker = Picker(self.tokens, 3, (), temperature=1.0, top_k=None, top_p=None, seed=0)
+        for ops in (self.precision.fast, self.precision.exact):
+            self.executor.run(ops, requests, picker.rows([self.tokens.start] * 2, None, Counter()), picker)
 
     def describe(self) -> dict[str, Any]:
         """What has run since the last `reset`, and how."""

@@ -15,11 +15,13 @@ from kshot.engine.precision import Precision
 from kshot.engine.runner import Budget, Runner, TokenScores
 from kshot.engine.tokens import ID_BYTES, Request
 from kshot.errors import KshotError
+from kshot.kernels.strict import strict_products
 from kshot.kernels.twins import TorchOps
 
 CONTEXT_CHECKED = 16  # tokens of each row's context that the first check scores too
 
 T = TypeVar("T")
+Checked = list[tuple[Request, np.ndarray]]  # a row's requests, each with its tokens' scores
 
 
 class StartAgain(Exception):
@@ -46,8 +48,9 @@ class Executor:
         """Calls `work` until it neither fails a check nor runs out of memory."""
         asked = self.asked
         while True:
+            self._due: dict[str, list[Checked]] = {}  # by kind
             try:
-                with torch.no_grad():
+                with torch.no_grad(), strict_products(self.precision.fast.device):
                     return work()
             except StartAgain:
                 pass
@@ -66,12 +69,17 @@ class Executor:
         rows: Sequence[Row] = (),
         picker: Picker | None = None,
         report: Callable[[float], None] = _quiet,
+        meanwhile: Callable[[], object] | None = None,
     ) -> TokenScores:
+        """`meanwhile` is host work to do after the device's is queued, and before waiting for it."""
         if ops not in self._runners:
             self._runners[ops] = self.model.runner(ops, self.budget)
         runner = self._runners[ops]
         before = runner.computed
-        scores = runner.run(requests, rows, picker, report)
+        fetch = runner.run(requests, rows, picker, report)
+        if meanwhile and ops.device.type != "cpu":
+            meanwhile()
+        scores = fetch()
         self.computed += runner.computed - before
         report(1.0)
         return scores
@@ -85,7 +93,7 @@ class Executor:
         self.asked += sum(lengths)
 
     def check(self, kind: str | None, requests: Sequence[Request], logprobs: np.ndarray, bounds: Sequence[int]) -> None:
-        """Compares a sample of rows with fp32. Row i is `requests[bounds[i]:bounds[i + 1]]`; `logprobs` are by token."""
+        """Samples rows for `settle`. Row i is `requests[bounds[i]:bounds[i + 1]]`; `logprobs` are by token."""
         precision = self.precision
         if not np.isfinite(logprobs).all():
             if kind and precision.checks(kind) and not precision.accept(kind, logprobs[~np.isfinite(logprobs)], 0):
@@ -93,12 +101,25 @@ class Executor:
             raise KshotError("the model's scores are not finite: use the precision auto, or check its weights")
         if not kind or not len(rows := precision.sample(kind, [requests[start].ids for start in bounds[:-1]])):
             return
-        chosen = [i for row in rows for i in range(bounds[row], bounds[row + 1])]
-        sample, contexts = [requests[i] for i in chosen], []
-        if kind == "labels" and not precision.has_passed(kind):  # a few labels are too little to judge a model by
-            contexts = [c for row in rows if (c := _context_of(requests[bounds[row]])).scored]
         ends = np.cumsum([request.scored for request in requests])
-        found = [logprobs[ends[i] - requests[i].scored : ends[i]] for i in chosen]
+        for row in rows:
+            chosen = range(bounds[row], bounds[row + 1])
+            checked = [(requests[i], logprobs[ends[i] - requests[i].scored : ends[i]].copy()) for i in chosen]
+            self._due.setdefault(kind, []).append(checked)
+        if not precision.has_passed(kind):
+            self.settle()
+
+    def settle(self) -> None:
+        """Compares the sampled rows with fp32. It ends a call: on a GPU, many rows cost little more than one."""
+        while self._due:
+            self._compare(*self._due.popitem())
+
+    def _compare(self, kind: str, rows: list[Checked]) -> None:
+        precision = self.precision
+        sample, found = [request for row in rows for request, _ in row], [part for row in rows for _, part in row]
+        contexts = []
+        if kind == "labels" and not precision.has_passed(kind):  # a few labels are too little to judge a model by
+            contexts = [c for row in rows if (c := _context_of(row[0][0])).scored]
         if contexts:
             found.append(self.run(precision.fast, contexts).logprobs)
         errors = np.concatenate(found) - self.run(precision.exact, sample + contexts).logprobs

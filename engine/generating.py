@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kshot.engine.executor import Executor
-from kshot.engine.groups import Ticker, prepared, sorted_groups
+from kshot.engine.groups import Ticker, sorted_groups
 from kshot.engine.picking import Picker, Row
 from kshot.engine.results import Generation
 from kshot.engine.tokens import ID_BYTES, Request, Text, pack_ids
@@ -33,8 +33,8 @@ def generate_texts(
         return rows, tokens.requests(texts, listed) if any(listed) else []
 
     results: dict[int, Generation] = {}
-    groups = sorted_groups(prompts, [1 + len(listed) for listed in choices])
-    for group, (rows, requests) in prepared(groups, tokenise, ahead=ops.device.type != "cpu"):
+    for group in sorted_groups(prompts, [1 + len(listed) for listed in choices]):
+        rows, requests = tokenise(group)
         lengths = [len(row.prompt) // ID_BYTES + picker.max_new_tokens - 1 for row in rows]
         executor.admit(lengths + [len(request.ids) // ID_BYTES - 1 for request in requests])
         found = executor.run(ops, requests, rows, picker, ticker.within(len(results), len(group)))
@@ -48,4 +48,5 @@ def generate_texts(
             sums = np.array([logprobs.sum(dtype=np.float64) for _, logprobs in scored])
             results[i] = Generation(row.text or "", sum(row.logprobs), row.tokens, row.truncated, sums)
         executor.check(KIND, [request for request, _ in checked], np.concatenate([part for _, part in checked]), bounds)
+    executor.settle()
     return [results[i] for i in range(len(prompts))]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 from typing import TypeVar
 
 import numpy as np
@@ -39,18 +39,16 @@ def _sortable(ids: Text) -> str:
         raise KshotError(f"a prompt must be a string or a list of token ids, not {ids!r:.40}") from error
 
 
-def prepared(groups: list[list[int]], prepare: Callable[[list[int]], T], ahead: bool) -> Iterator[tuple[list[int], T]]:
-    """Each group with what `prepare` makes of it. If `ahead`, a thread prepares the next while the caller works."""
-    if not ahead or len(groups) < 2:
-        yield from ((group, prepare(group)) for group in groups)
-        return
-    with ThreadPoolExecutor(1) as pool:
-        upcoming = pool.submit(prepare, groups[0])
-        for i, group in enumerate(groups, 1):
-            ready = upcoming.result()
-            if i < len(groups):
-                upcoming = pool.submit(prepare, groups[i])
-            yield group, ready
+def prepared(
+    groups: list[list[int]], prepare: Callable[[list[int]], T]
+) -> Iterator[tuple[list[int], T, Callable[[], object]]]:
+    """Each group, what `prepare` makes of it, and a call that prepares the next one early, while a device is busy.
+
+    A thread would not do: it would hold the interpreter's lock just when kernels should be launched.
+    """
+    made = lru_cache(1)(lambda i: prepare(groups[i]))
+    for i, group in enumerate(groups):
+        yield group, made(i), partial(made, min(i + 1, len(groups) - 1))
 
 
 class Ticker:

@@ -6,13 +6,14 @@ import inspect
 import json
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kshot.engine.checkpoint import load_parameters
+from kshot.engine.checkpoint import load_parameters, on_device
 from kshot.engine.config import ENCODERS, UnsupportedModel, kept_layers, read_config
 from kshot.engine.files import ModelFiles, reading
 from kshot.engine.picking import Picker, Row
@@ -78,7 +79,7 @@ class TransformersModel:
 
     def run(
         self, requests: Sequence[Request], rows: Sequence[Row], picker: Picker | None, report: Callable[[float], None]
-    ) -> TokenScores:
+    ) -> Callable[[], TokenScores]:
         parts, last = [], None
         for done, (ids, scored) in enumerate(requests, 1):
             if (ids[:-ID_BYTES], scored) != last:
@@ -94,7 +95,7 @@ class TransformersModel:
                 logits, cache = self._forward(new, 1, cache)
                 picker.extend([row], self.ops, self.vocabulary, logits)
             report(done / (len(requests) + len(rows)))
-        return fetch_targets(parts)
+        return partial(fetch_targets, parts)
 
     def _forward(self, ids: list[int], read: int, cache: Any = None) -> tuple[Tensor, Any]:
         self.computed += len(ids)
@@ -121,7 +122,9 @@ def load_model(
         ):
             raise wrong_kind from reason
         logging.getLogger(__name__).warning("%s, so %s runs through transformers: the slow path", reason, files.name)
-        return TransformersModel(_through_transformers(files, source, layers, trust_remote_code).to(device))
+        return TransformersModel(
+            on_device(_through_transformers(files, source, layers, trust_remote_code), device, files.name)
+        )
     parameters = load_parameters(files, config, ["vocabulary"], device)
     if "vocabulary.weight" not in parameters:
         raise wrong_kind

@@ -18,7 +18,7 @@ class Unavailable(Exception):
 def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return query(*arguments)
-    except pynvml.NVMLError as error:
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError) as error:
         raise Unavailable(f"NVML: {error}") from error
 
 

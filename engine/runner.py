@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kshot.engine.cache import KVCache
+from kshot.engine.graphs import StepGraphs
 from kshot.engine.picking import Picker, Row
 from kshot.engine.stack import Stack
 from kshot.engine.tokens import ID_BYTES, Request, unpack_ids
@@ -49,8 +50,11 @@ class Runner(Protocol):
 
     def run(
         self, requests: Sequence[Request], rows: Sequence[Row], picker: Picker | None, report: Callable[[float], None]
-    ) -> TokenScores:
-        """Scores the requests and finishes the rows. `report` is told the share of the work that is done."""
+    ) -> Callable[[], TokenScores]:
+        """Finishes the rows and queues the requests; the call that it gives waits for their scores.
+
+        `report` is told the share of the work that is done.
+        """
 
 
 def read_targets(scored: Scored, rows: Tensor, tokens: Tensor) -> Tensor:
@@ -96,11 +100,12 @@ class TreeRunner:
     def __init__(self, stack: Stack, vocabulary: Vocabulary, ops: TorchOps, budget: Budget) -> None:
         self.stack, self.vocabulary, self.ops, self.budget = stack, vocabulary, ops, budget
         self.cache = KVCache(ops, stack.config, budget.kept_bytes)
+        self._graphs = StepGraphs(stack, ops, self.cache, budget.rows) if ops.capturable else None
         self.computed = 0
 
     def run(
         self, requests: Sequence[Request], rows: Sequence[Row], picker: Picker | None, report: Callable[[float], None]
-    ) -> TokenScores:
+    ) -> Callable[[], TokenScores]:
         sequences = [row.prompt for row in rows] + [request.ids[:-ID_BYTES] for request in requests]
         tree = Tree(sequences, [1] * len(rows) + [request.scored for request in requests], leaves=len(rows))
         walk = Walk(self.stack, self.ops, self.cache, tree)
@@ -113,7 +118,7 @@ class TreeRunner:
             report(walk.computed / walk.size)
         walk.finish()
         self.computed += walk.size
-        return targets.fetch()
+        return targets.fetch
 
     def _prefill(self, walk: Walk, targets: Targets) -> tuple[Ints, Tensor]:
         places, hidden = walk.advance(self.budget.tokens)
@@ -160,4 +165,6 @@ class TreeRunner:
         for row, slot in zip(rows, slots.tolist(), strict=True):
             row.slot = slot
         self.computed += len(rows)
+        if self._graphs:
+            return self._graphs.forward(tokens, positions, slots, places)
         return self.stack.forward(self.ops, walk.batch(tokens, positions, slots, places), self.cache.layers)

@@ -62,9 +62,9 @@ def _score(
         return tokens.requests([prompts[i] for i in group], [choices[i] for i in group])
 
     done = 0
-    for group, requests in prepared(sorted_groups(prompts, counts), tokenise, ahead=ops.device.type != "cpu"):
+    for group, requests, tokenise_next in prepared(sorted_groups(prompts, counts), tokenise):
         executor.admit([len(request.ids) // ID_BYTES - 1 for request in requests])
-        found = executor.run(ops, requests, report=ticker.within(done, len(group)))
+        found = executor.run(ops, requests, report=ticker.within(done, len(group)), meanwhile=tokenise_next)
         widths, lengths = np.array([counts[i] for i in group]), np.array([request.scored for request in requests])
         executor.check(kind, requests, found.logprobs, [0, *np.cumsum(widths).tolist()])
         where, starts = (np.repeat(group, widths), ragged_arange(0 * widths, widths)), np.cumsum(lengths) - lengths
@@ -72,4 +72,5 @@ def _score(
         scores.tokens[where], scores.greedy[where] = lengths, np.logical_and.reduceat(found.greedy, starts)
         closest[where] = np.minimum.reduceat(found.leads, starts)
         done += len(group)
+    executor.settle()
     return scores, np.abs(closest) < (precision.tie_margin(kind) if kind else 0)

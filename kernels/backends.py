@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from importlib.util import find_spec
 
 import torch
@@ -42,8 +43,10 @@ def choose_ops(device: torch.device, precision: str) -> TorchOps:
         return native.NativeOps()
     if precision not in DTYPES:
         raise KshotError(f"unknown precision {precision}: choose {', '.join(PRECISIONS)}")
-    if device.type == "cuda" and find_spec("triton"):
-        from kshot.kernels.gpu.ops import TritonOps
+    if device.type == "cuda":
+        if find_spec("triton") and torch.cuda.get_device_capability(device) >= (8, 0):
+            from kshot.kernels.gpu.ops import TritonOps
 
-        return TritonOps(device, DTYPES[precision])
+            return TritonOps(device, DTYPES[precision])
+        logging.getLogger(__name__).warning("the GPU kernels need Triton and sm_80 or newer: computing in plain torch")
     return TorchOps(device, DTYPES[precision])

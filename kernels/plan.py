@@ -33,12 +33,16 @@ class Plan:
     tile: int  # queries to a tile
 
 
+def staged(arrays: list[Ints], device: torch.device) -> Tensor:
+    """The arrays joined as int32, in host memory that the device can copy from without the host waiting."""
+    flat = torch.empty(sum(map(len, arrays)), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+    np.concatenate(arrays, out=flat.numpy())
+    return flat
+
+
 def upload(arrays: list[Ints], device: torch.device) -> tuple[Tensor, ...]:
     """Copies index arrays to the device as int32, in one transfer that does not wait for the device."""
-    flat = torch.from_numpy(np.concatenate(arrays, dtype=np.int32, casting="same_kind"))
-    if device.type == "cuda":
-        flat = flat.pin_memory()
-    return flat.to(device, non_blocking=True).split_with_sizes([len(array) for array in arrays])
+    return staged(arrays, device).to(device, non_blocking=True).split_with_sizes([len(array) for array in arrays])
 
 
 def ragged_arange(starts: Ints, counts: Ints) -> Ints:

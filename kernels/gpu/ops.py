@@ -23,11 +23,10 @@ class TritonOps(TorchOps):
     """
 
     name = "triton"
-    decode_tile = attention.NARROW_TILE  # decoded rows share few keys, so narrow tiles waste less and fill more cores
 
     def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(device, dtype)
-        self.tile = attention.WIDE_TILE
+        self.tile, self.capturable = attention.WIDE_TILE, device.type == "cuda"
         self._biases: WeakKeyDictionary[Linear, Tensor] = WeakKeyDictionary()
         self._zeros: dict[int, Tensor] = {}
 

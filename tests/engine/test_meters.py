@@ -104,6 +104,11 @@ def test_an_unsupported_query_loses_only_its_figures(library, function, lost):
     assert cost_on(library)["missing"] == dict.fromkeys(lost, "NVML: Not Supported")
 
 
+def test_a_driver_too_old_for_a_query_loses_only_its_figure(library):
+    library.failures["nvmlDeviceGetComputeRunningProcesses_v3"] = pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
+    assert set(cost_on(library)["missing"]) == {"nvml_bytes"}
+
+
 def test_energy_is_null_when_the_counter_cannot_resolve_it(library, monkeypatch):
     with Meter("cuda:0") as meter:
         pass

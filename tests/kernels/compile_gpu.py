@@ -14,6 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from kshot.engine.graphs import STEP_TILE
 from kshot.kernels.backends import DTYPES
 from kshot.kernels.gpu import attention, rowwise, vocabulary
 from kshot.kernels.gpu.ops import TritonOps
@@ -21,27 +22,28 @@ from kshot.kernels.layers import Linear, Norm, Vocabulary
 from kshot.kernels.plan import Ranges, upload
 
 CPU = torch.device("cpu")
-WIDTH = 64
 
 
-def call_every_configuration(ops, rows):
-    x, layer = torch.zeros(rows, WIDTH), Linear(torch.zeros(WIDTH, WIDTH), None, "gelu", gated=rows % 2 == 0)
+def call_every_configuration(ops, rows, shortfall=0):
+    """Widths that fall short of a multiple of 16 get binaries of their own, with narrower loads."""
+    width = 64 - shortfall
+    x, layer = torch.zeros(rows, width), Linear(torch.zeros(width, width), None, "gelu", gated=rows % 2 == 0)
     ops.linear(x, layer)
-    ops.add_norm(x, x, Linear(layer.weight), Norm(torch.ones(WIDTH), None, 1e-5, rms=rows % 2 == 0))
-    words = Vocabulary(torch.zeros(1001, WIDTH), None, torch.zeros(WIDTH))
+    ops.add_norm(x, x, Linear(layer.weight), Norm(torch.ones(width), None, 1e-5, rms=rows % 2 == 0))
+    words = Vocabulary(torch.zeros(1001, width), None, torch.zeros(width))
     ops.score(x, words, *upload([np.arange(rows)] * 2, CPU))
     ops.logits(x, words)
-    for dim in attention.HEAD_BLOCKS:
+    for dim in (block - shortfall for block in attention.HEAD_BLOCKS):
         q, k, v = torch.zeros(rows, 3, 2, dim, dtype=ops.dtype).unbind(1)
         ops.rotate(q, *torch.zeros(2, rows, dim // 2))
-        for tile in {ops.tile, ops.decode_tile}:
+        for tile in (ops.tile, STEP_TILE):
             plan = Ranges.packed(np.array([rows]), causal=True).plan(np.arange(rows), np.arange(rows), tile, CPU)
             ops.attend(q, k, v, ops.new_cache(1, 2, dim), plan, 1.0)
             ops.attend(q, k, v, None, plan, 1.0)
 
 
 def compile_all(capability):
-    """One record for each distinct binary, with the row count that first needed it."""
+    """One record for each distinct binary, with the case that needed it."""
     target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(get_current_target=lambda: target, get_current_stream=lambda _: 0)
     driver.get_current_device = lambda: capability  # Triton keeps its binaries by device
@@ -63,8 +65,11 @@ def compile_all(capability):
     attention.launch = rowwise.launch = vocabulary.launch = compile_only
     for name, dtype in DTYPES.items():
         for rows in (3, vocabulary.FEW_ROWS + 1, 1, 16, 34, 1024):
-            case.update(capability=capability, precision=name, rows=rows)
+            case.update(capability=capability, precision=name, aligned=True)
             call_every_configuration(TritonOps(CPU, dtype), rows)
+    case.update(precision="fp16", aligned=False)
+    for rows in (3, vocabulary.FEW_ROWS + 1):
+        call_every_configuration(TritonOps(CPU, torch.float16), rows, shortfall=12)
     return list(records.values())
 
 

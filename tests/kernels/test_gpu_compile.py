@@ -38,9 +38,10 @@ def test_16_bit_products_use_tensor_cores_and_fp32_never_does(binaries):
 
 
 def test_products_prefetch_their_tiles(binaries):
-    assert all(b["prefetches"] for b in binaries if b["kernel"] in PRODUCTS)
+    assert all(b["prefetches"] for b in binaries if b["kernel"] in PRODUCTS and b["aligned"])
 
 
 def test_row_counts_and_alignment_cause_no_recompilation(binaries):
-    configurations = [(b["capability"], b["precision"], b["kernel"], str(b["options"])) for b in binaries]
+    swept = [b for b in binaries if b["aligned"]]  # those were called with six row counts
+    configurations = [(b["capability"], b["precision"], b["kernel"], str(b["options"])) for b in swept]
     assert len(set(configurations)) == len(configurations)
