@@ -30,12 +30,16 @@ inline void store_kv(const Heads& k, const Heads& v, const std::int32_t* slots, 
             for (Index head = k.heads * thread / team; head < k.heads * (thread + 1) / team; ++head) {
                 Word* page = cache.at(slots[row] / PAGE, head);
                 const int slot = slots[row] % PAGE, shift = slot % 2 * 16;
+                fetch(k.at(row + 2, head), dim);
+                fetch(v.at(row + 2, head), dim);
                 alignas(64) Word key[RUN_WORDS];
                 store(page + layout.key_scales_at() + slot, quantise_run(k.at(row, head), dim, key));
                 for (int i = 0; i < (dim + 1) / 2; ++i) page[i * PAGE + slot] = key[i];
 
                 const float* value = v.at(row, head);
-                const float scale = peak_of(value, dim) / LARGEST, factor = 1 / scale;
+                Floats peaks = splat(TINY);
+                for (int i = 0; i < dim; i += LANES) peaks = max(abs(load(value, i, dim)), peaks);
+                const float scale = max_of(peaks) * (1 / LARGEST), factor = 1 / scale;
                 Word* pairs = page + layout.values_at() + slot / 2 * layout.width;
                 Floats poison = {};  // NaN if any value is not finite
                 for (int i = 0; i < dim; i += LANES) {
@@ -94,6 +98,7 @@ template <int ROWS>
 __attribute__((noinline)) void attend_group(Attention& state, int first, const Word* const* pages, const Sight* sights,
                                             int count, int dim) {
     const PageLayout layout(dim);
+    constexpr bool shared = ROWS == TILE;  // then the pages are in the L2 cache, and otherwise in memory
     Logits logits[ROWS];
     Floats peaks[ROWS];
     UNROLL for (int r = 0; r < ROWS; ++r) peaks[r] = splat(LOWEST);
@@ -103,7 +108,7 @@ __attribute__((noinline)) void attend_group(Attention& state, int first, const W
         UNROLL for (int v = 0; v < VECTORS; ++v)
             keys[v] = pages[std::min(start + v / PAGE_VECTORS, count - 1)] + v % PAGE_VECTORS * LANES;
         add_products(sums, state.queries[first], keys, PAGE, (dim + 1) / 2, [&](int step) {
-            if (ROWS < TILE)
+            if (!shared)
                 UNROLL for (int v = 0; v < VECTORS; v += PAGE_VECTORS)
                     __builtin_prefetch(keys[v] + layout.values_at() + step * PAGE, 0, 2);
         });
@@ -130,7 +135,7 @@ __attribute__((noinline)) void attend_group(Attention& state, int first, const W
             UNROLL for (int v = 0; v < VECTORS; ++v) values[v] = pages[page] + layout.values_at() + column + v * LANES;
             const Word* upcoming = pages[page + GROUP] + column * PAGE / 2;
             add_products(sums, weights[0] + page * PAGE / 2, values, layout.width, PAGE / 2, [&](int step) {
-                if (ROWS < TILE)
+                if (!shared)
                     UNROLL for (int i = 0; i < PANEL; i += 16) __builtin_prefetch(upcoming + step * PANEL + i, 0, 2);
             });
         }
@@ -146,6 +151,8 @@ inline void attend_tile(const Heads& q, Index tile, Index head, const Cache& cac
     const Index kv_head = head / (q.heads / cache.heads), end = plan.offsets[tile + 1];
     Attention state;
     for (int r = 0; r < rows; ++r) {
+        fetch(q.at((tile + 1) * TILE + r, head), dim);
+        fetch(out.at(tile * TILE + r, head), dim);
         state.scales[r] = quantise_run(q.at(tile * TILE + r, head), dim, state.queries[r]) * scale * LOG2E;
         state.top[r] = LOWEST;
         state.total[r] = Floats{};

@@ -25,6 +25,10 @@ inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 inline Floats sqrt(Floats a) { return _mm256_sqrt_ps(a); }
 inline Ints nearest(Floats a) { return Ints(_mm256_cvtps_epi32(a)); }
+inline Floats round(Floats a) { return _mm256_round_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+inline Floats times_power_of_two(Floats a, Floats n) {
+    return Floats(_mm256_add_epi32(__m256i(a), _mm256_slli_epi32(_mm256_cvtps_epi32(n), 23)));
+}
 inline float sum_of(Floats a) {
     a += Floats(_mm256_permute2f128_ps(a, a, 1));
     a += Floats(_mm256_permute_ps(a, 0x4e));

@@ -23,6 +23,8 @@ inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }  // b if e
 inline Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 inline Floats sqrt(Floats a) { return _mm512_sqrt_ps(a); }
 inline Ints nearest(Floats a) { return Ints(_mm512_cvtps_epi32(a)); }
+inline Floats round(Floats a) { return _mm512_roundscale_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+inline Floats times_power_of_two(Floats a, Floats n) { return _mm512_scalef_ps(a, n); }
 inline float sum_of(Floats a) { return _mm512_reduce_add_ps(a); }
 inline float max_of(Floats a) { return _mm512_reduce_max_ps(a); }
 inline unsigned bits_of(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }

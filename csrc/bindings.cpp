@@ -5,6 +5,7 @@
 #include <map>
 
 #include "arrays.h"
+#include "pool.h"
 
 namespace py = pybind11;
 
@@ -133,6 +134,7 @@ private:
 PYBIND11_MODULE(_native, module) {
     using kshot::Binding;
     module.def("instruction_sets", &kshot::instruction_sets);
+    module.def("empty", &kshot::Pool::array);
     py::class_<kshot::Packed>(module, "Packed").def_readonly("outputs", &kshot::Packed::outputs);
     py::class_<Binding>(module, "Kernels")
         .def(py::init<const std::string&>())

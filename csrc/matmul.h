@@ -72,9 +72,9 @@ void multiply(const Matrix& x, const Panels& panels, const Sink& sink, int threa
             const Index block = item / count, index = item % count;
             const Index begin = tiles * block / blocks, end = tiles * (block + 1) / blocks;
             const Word* panel = panels.get(index, words, room);
-            const bool fetch = Panels::stored && index + 1 < count;
-            const Index pace = fetch ? std::min<Index>(64, ceil_div(PANEL * sizeof(Word), end - begin)) : 0;
-            const char* upcoming = reinterpret_cast<const char*>(fetch ? panel + words : panel);
+            const bool more = Panels::stored && index + 1 < count;
+            const Index pace = more ? std::min<Index>(64, ceil_div(PANEL * sizeof(Word), end - begin)) : 0;
+            const char* upcoming = reinterpret_cast<const char*>(more ? panel + words : panel);
             for (Index tile = begin; tile < end; ++tile, upcoming += pace * depth.words) {
                 const int height = std::min<Index>(TILE, x.rows - tile * TILE);
                 Tile out;

@@ -4,29 +4,26 @@
 
 constexpr float LARGEST = 32767, LONGEST = 46000;
 constexpr float TINY = 1e-30f;  // keeps the reciprocal of a run's peak finite
-
-// The factor that quantises a run, from its peak and its sum of squares in units of that peak.
-INLINE Floats factor_for(Floats peak, Floats squares) { return min(splat(LARGEST), LONGEST / sqrt(squares)) / peak; }
-INLINE Floats scale_for(Floats factor, Floats squares) { return squares == 0 ? Floats{} : 1.0f / factor; }
-
-INLINE float peak_of(const float* x, int n) {
-    Floats peak = splat(TINY);
-    for (int i = 0; i < n; i += LANES) peak = max(abs(load(x, i, n)), peak);
-    return max_of(peak);
-}
+constexpr float SQUARABLE = 1e15f;  // a run whose peak is within this factor of 1 can be squared as it is
 
 // Quantises n contiguous values, with zeros up to a whole vector. Gives their scale.
 INLINE float quantise_run(const float* x, int n, Word* out) {
-    const float peak = peak_of(x, n), unit = 1 / peak;
-    Floats squares = {};
+    Floats peaks = splat(TINY), squares = {};
     for (int i = 0; i < n; i += LANES) {
-        const Floats value = load(x, i, n) * unit;
+        const Floats value = load(x, i, n);
+        peaks = max(abs(value), peaks);
         squares += value * value;
     }
-    squares = splat(sum_of(squares));
-    const Floats factor = factor_for(splat(peak), squares);
+    const float peak = max_of(peaks);
+    float norm = std::sqrt(sum_of(squares));
+    if (peak < 1 / SQUARABLE || peak > SQUARABLE) {
+        squares = Floats{};
+        for (int i = 0; i < n; i += LANES) squares += (load(x, i, n) / peak) * (load(x, i, n) / peak);
+        norm = std::sqrt(sum_of(squares)) * peak;
+    }
+    const float scale = std::max(norm * (1 / LONGEST), peak * (1 / LARGEST)), factor = 1 / scale;
     for (int i = 0; i < n; i += LANES) store_int16(out + i / 2, nearest(load(x, i, n) * factor));
-    return scale_for(factor, squares)[0];
+    return norm == 0 ? 0 : scale;
 }
 
 // Quantises `lanes` neighbouring runs whose n values are `stride` apart, into out[pair][lane]. Gives their scales.
@@ -40,12 +37,12 @@ inline Floats quantise_across(const float* x, Index stride, int n, int lanes, Wo
     values[n] = Floats{};
     const Floats unit = 1.0f / peak;
     for (int i = 0; i < n; ++i) squares += (values[i] * unit) * (values[i] * unit);
-    const Floats factor = factor_for(peak, squares);
+    const Floats factor = min(splat(LARGEST), LONGEST / sqrt(squares)) / peak;
     for (int i = 0; i < n; i += 2) {
         const Bits low = Bits(nearest(values[i] * factor)), high = Bits(nearest(values[i + 1] * factor));
         store(out + i / 2 * out_stride, (low & 0xffff) | high << 16);
     }
-    return scale_for(factor, squares);
+    return squares == 0 ? Floats{} : 1.0f / factor;
 }
 
 // The sizes of a product's shared axis.
@@ -92,7 +89,7 @@ inline void pack_panel(const Weights& weights, Index panel, Word* out) {
                 if (lanes < LANES || n < RUN) std::memset(rows, 0, sizeof rows);
                 for (int lane = 0; lane < lanes; ++lane) {
                     const float* x = w.row(row + lane) + run * RUN;
-                    for (int i = 0; i < n; i += 16) __builtin_prefetch(x + 4 * w.row_stride + i, 0, 2);
+                    fetch(x + 4 * w.row_stride, n);
                     if (weights.balance.shift) {
                         for (int i = 0; i < n; i += LANES) store(copy + i, balanced(weights, row + lane, run * RUN + i));
                         x = copy;
@@ -128,6 +125,7 @@ inline void quantise_rows(const Matrix& x, TileRun* out) {
 #pragma omp for
         for (Index row = 0; row < x.rows; ++row)
             for (Index run = 0; run < depth.runs; ++run) {
+                fetch(x.row(row) + (run + 2) * RUN, RUN);
                 TileRun& to = out[row / TILE * depth.runs + run];
                 to.scales[row % TILE] = quantise_run(x.row(row) + run * RUN, depth.length(run), to.pairs[row % TILE]);
             }

@@ -34,17 +34,20 @@ INLINE void store(float* p, Index i, Index n, Floats x) {
     else if (i < n) store_first(p + i, x, n - i);
 }
 
-// 2^x, to a relative error of 2e-7. NaN stays NaN, and x is held to ±100, so that no result is subnormal.
-INLINE Floats exp2(Floats x) {
-    x = min(splat(100), max(splat(-100), x));
-    const Ints whole = nearest(x);
-    const Floats f = x - to_float(whole);
-    Floats p = 1.3276472e-3f * f + 9.6755413e-3f;
-    p = ((p * f + 5.5507133e-2f) * f + 2.4022120e-1f) * f + 6.9314697e-1f;
-    return Floats(Bits(p * f + 1.0f) + (Bits(whole) << 23));
+// Asks for n values that will be needed soon. The address may be past an array's end.
+INLINE void fetch(const float* p, Index n) {
+    for (Index i = 0; i < n; i += 64 / sizeof(float)) __builtin_prefetch(p + i, 0, 2);
 }
 
-INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp2(x * -LOG2E)); }
+// 2^x up to x = 100, to a relative error of 2e-7. NaN stays NaN, and x is held above -100 so that nothing is subnormal.
+INLINE Floats exp2(Floats x) {
+    x = max(splat(-100), x);
+    const Floats whole = round(x), f = x - whole;
+    const Floats p = (((1.3276472e-3f * f + 9.6755413e-3f) * f + 5.5507133e-2f) * f + 2.4022120e-1f) * f + 6.9314697e-1f;
+    return times_power_of_two(p * f + 1.0f, whole);
+}
+
+INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp2(min(splat(100), x * -LOG2E))); }
 
 template <Activation kind>
 INLINE Floats activate(Floats x) {

@@ -37,10 +37,14 @@ class KVCache:
     def working_pages(self) -> int:
         return int(np.count_nonzero(self._taken & ~self.held))
 
-    def allocate(self, count: int) -> Ints:
-        """That many free pages. The cache grows if it must."""
+    def reserve(self, count: int) -> None:
+        """Grows, if it must, to have that many free pages. Growing copies the cache, so it is best done seldom."""
         if (missing := count - np.count_nonzero(~self._taken)) > 0:
             self._grow(max(len(self._taken) + int(missing), int(len(self._taken) * GROWTH)))
+
+    def allocate(self, count: int) -> Ints:
+        """That many free pages."""
+        self.reserve(count)
         pages = np.flatnonzero(~self._taken)[:count]
         self._taken[pages] = True
         return pages

@@ -112,6 +112,8 @@ class TreeRunner:
         targets = Targets(requests, tree.read_places[len(rows) :])
         if picker:
             self._decode(walk, targets, rows, picker, report)
+        else:
+            self.cache.reserve(walk.pages_for(self.budget.tokens))
         while not walk.finished:
             self._prefill(walk, targets)
             walk.release()
@@ -135,6 +137,8 @@ class TreeRunner:
             row.place = place
         pages, row_pages = self.budget.decoding_bytes // self.cache.page_bytes, -(-picker.max_new_tokens // PAGE)
         width = max(1, min(self.budget.rows, pages // (2 * row_pages)))
+        expected = min(width, len(rows)) * (walk.size // (len(rows) * PAGE) + 1 + row_pages)
+        self.cache.reserve(min(pages, expected) + walk.pages_for(self.budget.tokens))
         live: list[Row] = []
         started = 0
         while live or started < len(rows):

@@ -51,6 +51,10 @@ class Walk:
         """Frees the pages that neither the rest of the tree nor the `decoding` places see."""
         self.cache.release(len(self._slots) if self.finished else int(self._todo[self.computed]), decoding)
 
+    def pages_for(self, budget: int) -> int:
+        """About how many pages a chunk of `budget` tokens takes, with the path that leads to it."""
+        return min(self.size, budget + int(self.tree.positions.max())) // PAGE + 2
+
     def advance(self, budget: int) -> tuple[Ints, Tensor]:
         """Computes up to `budget` more tokens. Gives the places that are read among them, and their hidden states."""
         places = self._todo[self.computed : self.computed + budget]

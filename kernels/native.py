@@ -18,6 +18,7 @@ from kshot.kernels.plan import PAGE, Plan
 from kshot.kernels.twins import Scored, TorchOps
 
 EXTENSION = "kshot.kernels._native"
+CACHE_LINE = 64  # bytes
 
 
 @cache
@@ -39,7 +40,8 @@ class NativeOps(TorchOps):
     def __init__(self, instruction_set: str | None = None) -> None:
         super().__init__(torch.device("cpu"))
         self.name = instruction_set or instruction_sets()[0]
-        self.kernels = import_module(EXTENSION).Kernels(self.name)
+        extension = import_module(EXTENSION)
+        self.kernels, self._empty = extension.Kernels(self.name), extension.empty
         self.tile = self.kernels.tile
         self._packed: WeakKeyDictionary[Linear | Vocabulary, Any] = WeakKeyDictionary()
         self._balances: WeakKeyDictionary[Vocabulary, Tensor] = WeakKeyDictionary()
@@ -55,9 +57,9 @@ class NativeOps(TorchOps):
         if (packed := self._packed.get(layer)) is None:
             packed = self.kernels.pack(_array(layer.weight), _array(layer.bias), None, layer.gated, threads)
             self._packed[layer] = packed
-        out = torch.empty(len(x), packed.outputs)
-        self.kernels.linear(_array(x), packed, layer.activation, _array(residual), _array(out), threads)
-        return out
+        out = self._empty(len(x), packed.outputs)
+        self.kernels.linear(_array(x), packed, layer.activation, _array(residual), out, threads)
+        return torch.from_numpy(out)
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias` for weights that change, as in training. Either factor may be a transposed view."""
@@ -67,10 +69,10 @@ class NativeOps(TorchOps):
 
     def norm(self, x: Tensor, layer: Norm) -> Tensor:
         rows = x.flatten(0, -2)
-        out = torch.empty(rows.shape)
+        out = self._empty(*rows.shape)
         weight, bias = _array(layer.weight), _array(layer.bias)
-        self.kernels.norm(_array(rows), weight, bias, layer.eps, layer.rms, _array(out), torch.get_num_threads())
-        return out.view(x.shape)
+        self.kernels.norm(_array(rows), weight, bias, layer.eps, layer.rms, out, torch.get_num_threads())
+        return torch.from_numpy(out.reshape(x.shape))
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         self.kernels.rotate(_array(x), _array(cos), _array(sin), torch.get_num_threads())
@@ -78,16 +80,19 @@ class NativeOps(TorchOps):
 
     def new_cache(self, pages: int, heads: int, dim: int) -> Tensor:
         # NumPy's zeros take no memory until they are used, and then take it in huge pages.
-        return torch.from_numpy(np.zeros((pages, heads, self.kernels.page_words(dim)), np.int32))
+        size = pages * heads * self.kernels.page_words(dim)
+        words = np.zeros(size + CACHE_LINE, np.int32)
+        start = -words.ctypes.data % CACHE_LINE // words.itemsize
+        return torch.from_numpy(words[start : start + size]).view(pages, heads, -1)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor | None, plan: Plan, scale: float) -> Tensor:
         if cache is None:
             cache = self.new_cache(len(k) // PAGE + 1, k.shape[1], k.shape[2])
-        threads, out = torch.get_num_threads(), torch.empty(q.shape)
+        threads, out = torch.get_num_threads(), self._empty(len(q), q.shape[1] * q.shape[2])
         self.kernels.store(_array(k), _array(v), _array(plan.slots), _array(cache), threads)
         indices = map(_array, (plan.places, plan.first, plan.stop, plan.offsets, plan.pages))
-        self.kernels.attend(_array(q), _array(cache), *indices, scale, _array(out), threads)
-        return out.flatten(1)
+        self.kernels.attend(_array(q), _array(cache), *indices, scale, out.reshape(q.shape), threads)
+        return torch.from_numpy(out)
 
     def _balanced(self, hidden: Tensor, vocabulary: Vocabulary) -> tuple[Any, Any, Any]:
         """The packed vocabulary, the hidden rows that it multiplies, and its shift and stretch.
@@ -106,9 +111,9 @@ class NativeOps(TorchOps):
 
     def logits(self, hidden: Tensor, vocabulary: Vocabulary, start: int = 0, stop: int | None = None) -> Tensor:
         packed, rows, _ = self._balanced(hidden, vocabulary)
-        out = torch.empty(len(hidden), packed.outputs)
-        self.kernels.linear(rows, packed, "none", None, _array(out), torch.get_num_threads())
-        return out[:, start:stop]
+        out = self._empty(len(hidden), packed.outputs)
+        self.kernels.linear(rows, packed, "none", None, out, torch.get_num_threads())
+        return torch.from_numpy(out[:, start:stop])
 
     def score(self, hidden: Tensor, vocabulary: Vocabulary, rows: Tensor, tokens: Tensor) -> Scored:
         """The targets' own logits are computed in fp32, so the labels of one row share all of the product's error."""
