@@ -155,8 +155,8 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 def method_name(cell: Record) -> str:
     """Model and method, as in "gpt2 prompt+batch". `with_names` decides how a model is written."""
-    model = cell.get("model_name", cell["model"])
-    return cell["method"] if model == cell["method"] else f"{model} {cell['method']}"
+    model = cell.get("model_name") or cell["model"]
+    return model if model.endswith(cell["method"]) else f"{model} {cell['method']}"
 
 
 def with_names(cells: Sequence[Record], beside: Sequence[Record] = ()) -> list[Record]:

@@ -5,8 +5,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import pandas as pd
-
 from kshot.eval.analysis.cost import Cost, break_even, per_device_hour
 from kshot.eval.analysis.reliability import BINS
 from kshot.eval.analysis.sensitivity import Sensitivity
@@ -33,13 +31,11 @@ def comparison_tables(study: Sequence[Findings]) -> Iterator[Table]:
         "and of example groups, and p is Holm-adjusted within a data set. The t-test and Cohen's d are over seeds; "
         "McNemar's test and Bland-Altman's mean difference, ± its limits, are on each side's first template and seed."
     )
-    rows = ({"Data": str(f.dataset)} | comparison_row(test) for f in study for test in f.comparisons.values())
+    rows = ({"Data": str(f.dataset)} | _comparison_row(test) for f in study for test in f.comparisons.values())
     yield Table.of("comparisons", "The leader against the others", note, rows)
 
 
-def comparison_row(test: Mapping[str, Any]) -> dict[str, str]:
-    """A row of `compare`'s data frame, as text."""
-    test = {key: None if pd.isna(value) else value for key, value in test.items()}
+def _comparison_row(test: Mapping[str, Any]) -> dict[str, str]:
     factor, digits = (100, 1) if test["only_a"] is not None else (1, 3)
     gap, low, high = (fmt.number(test[key] * factor, digits) for key in ("difference", "low", "high"))
     return {
@@ -82,7 +78,8 @@ def sensitivity_tables(study: Sequence[Findings]) -> Iterator[Table]:
 
 def cost_tables(study: Sequence[Findings]) -> Iterator[Table]:
     note = (
-        "Times are for one prediction, without loading the model. Memory is the peak, in MB. Score per device-hour is "
+        "Times are for one prediction, without loading the model. Memory is the peak in MB; resident memory is the "
+        "whole process's. Score per device-hour is "
         "the headline metric, as a fraction, over the hours that training and scoring the split took."
     )
     rows = (_cost_row(found, system) for found in study for system in found.featured)
@@ -127,6 +124,7 @@ def _named(found: Findings, system: System) -> dict[str, str]:
 def _calibration_row(found: Findings, calibration: Calibration) -> Row:
     first, fitted = calibration.system.by_template()[0], calibration.calibrator
     return _named(found, calibration.system) | {
+        "Template": first.lead["template"] or fmt.MISSING,
         "ECE": fmt.percent(calibration.ece(calibrated=False)),
         "ECE, equal mass": fmt.percent(calibration.ece(calibrated=False, equal_mass=True)),
         "Brier": fmt.spread(first.estimate("brier"), factor=1, digits=3),

@@ -39,8 +39,10 @@ def _score(system: System) -> str:
     if (estimate := system.estimate(dataset.metric)) is None:
         return f"a {fmt.metric_name(dataset)} too large to state"
     factor = fmt.scale(dataset)
-    varies = [f"sd {fmt.number(estimate.sd * factor, 1)} over {len(system.by_seed())} seeds"] if estimate.sd else []
-    if len(system.by_seed()) == 1 and system.lead["seed"] is not None:
+    varies = []
+    if estimate.sd is not None:
+        varies.append(f"sd {fmt.number(estimate.sd * factor, 1)} over {len(system.by_seed())} seeds")
+    elif system.lead["seed"] is not None:
         varies.append("one seed")
     if len(system.templates) > 1:
         varies.append(f"mean of {len(system.templates)} templates")
@@ -52,10 +54,11 @@ def _verdict(found: Findings) -> str:
     leader, rival = found.leader, found.rival
     baseline = f"{baseline_name(found.dataset.kind)} ({fmt.percent(found.baseline)}%)"
     if not found.beats_baseline(leader):
-        return f"No winner: the highest score, {_score(leader)} from {leader.label}, does not clearly beat {baseline}."
+        beat = "clearly beat" if leader.merit > (found.baseline or 0) else "beat"
+        return f"No winner: the highest score, {_score(leader)} from {leader.label}, does not {beat} {baseline}."
     ending = f", clearly above {baseline}." if found.baseline else "."
     if len(found.contenders) > 1 and rival and found.comparisons[rival]["verdict"] == UNCLEAR:
-        return f"No single winner: {leader.label} is just ahead, with {_score(leader)}{ending}"
+        return f"No single winner: {leader.label} scores highest, with {_score(leader)}{ending}"
     verb = "is best, with" if len(found.contenders) > 1 else "reaches"
     return f"{leader.label} {verb} {_score(leader)}{ending}"
 
@@ -100,7 +103,7 @@ def _collapse(found: Findings) -> str:
         for system in found.featured
         if (top := system.lead.get("collapsed"))
     ]
-    return f"Predictions collapse: {'; '.join(collapsed)}." if collapsed else ""
+    return f"On the first template and seed, predictions collapse: {'; '.join(collapsed)}." if collapsed else ""
 
 
 def _cost(system: System) -> str:

@@ -85,11 +85,11 @@ class Palette:
     def colour(self, system: System) -> str:
         return self._colours[method_name(system.lead)]
 
-    def line(self, system: System) -> dict[str, Any]:
+    def line(self, system: System, **changes: Any) -> dict[str, Any]:
         """Keyword arguments for `plot`."""
         rank = self._ranks[system.label]
         dashes, marker = DASHES[rank % len(DASHES)], self._marker(method_name(system.lead), rank)
-        return {"color": self.colour(system), "linestyle": dashes, "marker": marker, "label": system.label}
+        return {"color": self.colour(system), "linestyle": dashes, "marker": marker, "label": system.label} | changes
 
     def dots(self, method: str) -> dict[str, Any]:
         """The same for unjoined points that stand for any of a method's systems."""

@@ -88,7 +88,7 @@ def coverage(study: Study, palette: Palette) -> list[Chart]:
         ax.axhline(100 * found.target, label="target accuracy", **GUIDE)
         for system, calibration in found.calibrations.items():
             curve = thinned(coverage_curve(calibration.raw.ravel(), calibration.correct.ravel()), 50)
-            style = palette.line(system) | {"markevery": slice(None, None, -10), "markersize": 3}
+            style = palette.line(system, markevery=slice(None, None, -10), markersize=3)
             ax.plot(100 * curve["coverage"], 100 * curve["accuracy"], **style)
         ax.set(title=title(found.dataset), xlabel="Examples answered (%)", ylabel="Accuracy (%)", xlim=(0, 102))
     legend(figure)
@@ -105,10 +105,10 @@ def agreement(study: Study, palette: Palette) -> list[Chart]:
         sides = found.panel.sides
         quantity, a, b = agreement_values(found.dataset.kind, sides[found.leader].rows, sides[rival].rows)
         # Scores such as F1 take few values, so examples that coincide make one larger point.
-        points, repeats = np.unique(np.stack([(a + b) / 2, a - b]).round(3), axis=1, return_counts=True)
+        (x, y), repeats = np.unique(np.stack([(a + b) / 2, a - b]).round(3), axis=1, return_counts=True)
         opacity, limits = float(np.clip(14 / np.sqrt(len(repeats)), 0.12, 0.6)), bland_altman(a, b)
         colour = palette.colour(found.leader)
-        ax.scatter(*points, s=7 * np.sqrt(repeats), color=colour, alpha=opacity, linewidths=0, rasterized=True)
+        ax.scatter(x, y, s=7 * np.sqrt(repeats), color=colour, alpha=opacity, linewidths=0, rasterized=True)
         ax.axhline(limits.bias, color="black", linewidth=1, label="mean difference")
         for limit in (limits.low, limits.high):
             ax.axhline(limit, color="black", linewidth=1, linestyle="--", label="limits of agreement (± 1.96 sd)")
@@ -164,7 +164,7 @@ def _bands(ax: Axes, counts: np.ndarray, labels: Sequence[str], colour: str) -> 
     gap = counts.sum() * 0.07
     left, right = (np.cumsum(sizes + gap * (sizes > 0)) - sizes for sizes in sides)
     for edge, align, sizes, tops in zip((0, 1), ("right", "left"), sides, (left, right), strict=True):
-        used = np.flatnonzero(sizes)
+        used = np.flatnonzero(sizes).tolist()
         ax.vlines([edge] * len(used), tops[used], (tops + sizes)[used], color=GREY, linewidth=3)
         for i in used:
             name = shown(labels[i], 16 if len(labels) <= 8 else 32)

@@ -62,7 +62,7 @@ def describe_methods(run: Run, study: Sequence[Findings]) -> Methods:
 
 
 def _by_design(cells: Sequence[Record]) -> Iterator[str]:
-    if any(cell.get("training") for cell in cells):
+    if any((cell.get("training") or {}).get("curve") for cell in cells):
         yield "Checkpoints are chosen on held-out training rows, and not on the split that is reported."
     if _values(cells, "shots"):
         yield "The paper gives neither its prompts nor its k; the templates and k here are kshot's."

@@ -6,7 +6,8 @@ CITATION = (
     'Kossayakova et al., "Large language models for pattern recognition in text data", IAES IJ-AI 14(6), 2025, '
     "doi 10.11591/ijai.v14.i6.pp5311-5332"
 )
-TABLES = {"classification": 2, "question": 3}
+KINDS = ("classification", "question")
+VARIATIONS = (*SWEEPS, "answering", "sampling", "chat")  # settings that make another method than the paper's
 SEEDS = [42, 43, 44]
 ENCODER, ZERO_SHOT, FEW_SHOT = ROWS = ("BERT-base, fine-tuned", "GPT-2, zero-shot", "GPT-2, few-shot")
 
@@ -23,13 +24,13 @@ REPORTED = {
 def reported(dataset: Dataset, metric: str) -> dict[str, str]:
     """The paper's figure for each of its rows; empty for data that it did not use."""
     figures = REPORTED.get((dataset.task, dataset.split, metric))
-    return dict(zip(ROWS, figures, strict=True)) if figures and dataset.kind in TABLES else {}
+    return dict(zip(ROWS, figures, strict=True)) if figures and dataset.kind in KINDS else {}
 
 
 def row_of(system: System) -> str | None:
     """The paper's row that a system repeats: its model, whole, with no correction and no choice of template."""
     model = base_name(system.lead["model"])
-    if system.selection == "recommended" or any(key in system.lead["settings"] for key in SWEEPS):
+    if system.selection == "recommended" or any(key in system.lead["settings"] for key in VARIATIONS):
         return None
     if system.method == "finetune" and model in ("bert-base-uncased", "bert-base-cased"):
         return ENCODER

@@ -64,7 +64,7 @@ def templates(study: Study, palette: Palette) -> list[Chart]:
                 drawn
             )
             ax.hlines(rows, means - sds, means + sds, color=palette.colour(system), linewidth=0.8)
-            ax.plot(means, rows, **palette.line(system) | {"linestyle": ""})
+            ax.plot(means, rows, **palette.line(system, linestyle=""))
         mark_baseline(ax, found, vertical=True)
         ax.set_yticks(range(len(names)), [shown(str(name), 20) for name in names])
         ax.set(title=title(found.dataset), xlabel=score_label(found.dataset), ylabel="Template")
@@ -122,7 +122,7 @@ def depth(study: Study, palette: Palette) -> list[Chart]:
 
 def frontiers(study: Study, palette: Palette) -> list[Chart]:
     caption = (
-        "A point for each k, correction and depth, timed on the device that the cost table names. "
+        "A point for each k, correction, depth and recommendation, timed on the device that the cost table names. "
         "Nothing is both cheaper and better than a ringed point"
     )
     total = _frontier(study, palette, lambda s: Cost.of(s).total(s.dataset.n), "Training and scoring the split (s)")
@@ -140,6 +140,7 @@ def seeds(study: Study, palette: Palette) -> list[Chart]:
         return []
     figure, axes = panels(len(seeded), columns=1, height=0.9 + 0.24 * max(len(drawn) for _, drawn in seeded))
     for ax, (found, drawn) in zip(axes, seeded, strict=True):
+        ax.use_sticky_edges = False
         for row, system in enumerate(drawn):
             scores = np.array(list(system.seed_scores(found.dataset.metric).values())) * fmt.scale(found.dataset)
             colour, (first, median, third) = palette.colour(system), np.quantile(scores, [0.25, 0.5, 0.75])
@@ -147,7 +148,6 @@ def seeds(study: Study, palette: Palette) -> list[Chart]:
             ax.vlines(median, row - 0.3, row + 0.3, color=colour, linewidth=1)
             ax.plot(scores, [row] * len(scores), "o-", color=colour, markersize=3, linewidth=0.8)
         mark_baseline(ax, found, vertical=True)
-        ax.use_sticky_edges = False
         ax.set_yticks(range(len(drawn)), [shown(system.label, 56) for system in drawn], fontsize=7)
         ax.set(title=title(found.dataset), xlabel=score_label(found.dataset), ylabel="Method")
         ax.set_ylim(len(drawn) - 0.4, -0.6)
@@ -177,7 +177,7 @@ def _scores(drawn: Sequence[System]) -> tuple[np.ndarray, np.ndarray]:
 def _score_line(ax: Axes, x: Sequence[float], line: Sequence[System], palette: Palette, name: str) -> None:
     means, sds = _scores(line)
     ax.vlines(x, means - sds, means + sds, color=palette.colour(line[0]), linewidth=0.8)
-    ax.plot(x, means, **palette.line(line[-1]) | {"label": name, "linestyle": "-"})
+    ax.plot(x, means, **palette.line(line[-1], label=name, linestyle="-"))
 
 
 def _cost_lines(time: Axes, memory: Axes, used: Sequence[float], costs: Sequence[Cost], colour: str) -> None:
@@ -210,7 +210,7 @@ def _layers(system: System) -> float:
 
 
 def _frontier(study: Study, palette: Palette, cost: Callable[[System], float | None], label: str) -> Figure | None:
-    timed = [(f, drawn) for f in study if len(drawn := [s for s in f.systems if _deployable(s) and cost(s)]) > 1]
+    timed = [(f, drawn) for f in study if len(drawn := list(filter(cost, _deployable(f)))) > 1]
     if not timed:
         return None
     figure, axes = panels(len(timed))
@@ -228,9 +228,11 @@ def _frontier(study: Study, palette: Palette, cost: Callable[[System], float | N
     return figure
 
 
-def _deployable(system: System) -> bool:
-    probes = {"order", "persona"} & set(settings(system.lead))
-    return system.score is not None and not system.transductive and not probes
+def _deployable(found: Findings) -> list[System]:
+    """Every system that could serve, and the recommendations, which have one template each."""
+    candidates = [*found.systems, *(system for system in found.contenders if system.selection == "recommended")]
+    scored = (system for system in candidates if system.score is not None and not system.transductive)
+    return [system for system in scored if not {"order", "persona"} & set(settings(system.lead))]
 
 
 def _plain_log_ticks(ax: Axes, span: float) -> None:

@@ -47,7 +47,7 @@ NOTE = (
     f"templates. ECE has {BINS} equal-width bins."
 )
 MARKS = {
-    "recommended": "Recommended: template, k and correction were chosen on held-out rows.",
+    "recommended": "Recommended: template, k and correction were chosen on held-out rows, which are not counted.",
     "oracle": "Oracle: the highest score on these same rows, and so optimistic.",
     "transductive": "Transductive: looks at the scored set and assumes equal classes; never recommended.",
 }
@@ -59,7 +59,7 @@ def score_tables(study: Sequence[Findings]) -> Iterator[Table]:
         of_kind = [found for found in study if found.dataset.kind == kind]
         rows = [row for found in of_kind for row in _score_rows(found)]
         if any(paper.reported(found.dataset, found.dataset.metric) for found in of_kind):
-            title += f", beside the paper's table {paper.TABLES[kind]}"
+            title += ", beside the paper's figures"
         marks = [text for mark, text in MARKS.items() if any(mark in row["Method"] for row in rows)]
         note = "Lower is better. Per token, only models with one vocabulary compare." if kind == "perplexity" else NOTE
         unit = "" if kind == "perplexity" else " (%)"
@@ -89,20 +89,23 @@ def _at_a_glance(study: Sequence[Findings]) -> Table:
         dataset = found.dataset
         ours = {paper.row_of(system): system for system in found.tabled if not system.selection}
         for metric, name in COLUMNS[dataset.kind].items():
-            if reported := paper.reported(dataset, metric):
+            if (reported := paper.reported(dataset, metric)).keys() & ours.keys():
                 column = f"{dataset.task} {dataset.split}, {name} (n = {dataset.n:,})"
                 rows.setdefault("Trivial baseline", {})[column] = fmt.percent(found.baseline)
                 for row, figure in reported.items():
                     rows.setdefault(f"{row}: ours", {})[column] = (
-                        _with_k(ours[row], metric) if row in ours else "not run"
+                        _sized(ours[row], metric) if row in ours else "not run"
                     )
                     rows.setdefault(f"{row}: paper", {})[column] = figure
     note = "Uncorrected, as a mean over templates and seeds; ± is the standard deviation over seeds."
     return Table.of("paper", "Ours and the paper's (%)", note, ({"Method": name} | row for name, row in rows.items()))
 
 
-def _with_k(system: System, metric: str) -> str:
-    return _metric(system, metric) + (f" (k = {system.shots})" if system.shots else "")
+def _sized(system: System, metric: str) -> str:
+    """The score, with the demonstrations or training rows behind it."""
+    rows = system.lead.get("labelled_rows")
+    size = f" (k = {system.shots})" if system.shots else f" ({rows:,} rows)" if rows else ""
+    return _metric(system, metric) + size
 
 
 def _score_rows(found: Findings) -> Iterator[Row]:

@@ -57,6 +57,7 @@ def study(tmp_path_factory):
     run = full_study(tmp_path_factory.mktemp("study"), sizes=(150,), templates=2, shots=(0, 4))
     maker = Maker(run.path)
     maker.add(task="squad_v2", kind="question", labels=(), official_size=11873)
+    maker.add(task="squad_v2", kind="question", labels=(), official_size=11873, settings={"answering": "span"}, skill=2)
     maker.add(n=150, model="acme", method="novel", architecture="other", skill=0.4)
     run = maker.finish(name="paper", shots={"sst2": 4}, left_out=["MNLI."], failed=[{"cell": "a cell", "error": "why"}])
     return run, built(run)
@@ -103,13 +104,14 @@ def test_the_page_in_a_browser(browser, study, tmp_path):
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
     sheet, visible = pd.read_csv(run.path / "verdicts.csv"), page.locator("#examples tbody tr:visible")
-    assert visible.count() == len(sheet)
+    keys = visible.evaluate_all("rows => rows.map(row => row.dataset.key)")
+    assert set(keys) == set(sheet["key"])
     page.select_option("[name=kind]", "overconfidence")
     page.select_option("[name=system]", "ngram")
     chosen = sheet[(sheet["kind"] == "overconfidence") & (sheet["system"] == "ngram")]
     assert 0 < visible.count() == len(chosen) < len(sheet)
     page.fill("[name=search]", chosen["text"].iloc[0].upper())
-    assert page.locator("output").inner_text() == f"1 of {len(sheet)} shown"
+    assert page.locator("output").inner_text() == f"1 of {len(keys)} shown"
 
 
 def test_every_figure_is_drawn_with_labelled_axes_inside_its_frame(study):
@@ -146,6 +148,8 @@ def test_the_papers_figures_stand_beside_raw_scores_only(study):
     assert (
         table(run, "question").set_index("Method").loc["BERT-base, fine-tuned: not run", "Paper's F1"] == "81.3 ± 0.5"
     )
+    free, ours = table(run, "question").set_index("Method"), table(run, "paper").set_index("Method")
+    assert ours.loc["GPT-2, zero-shot: ours"].iloc[-1] == free.loc["gpt2 prompt, 0-shot", "F1"]
     assert "calibration" not in " ".join(scores["Data"])
 
 
@@ -165,7 +169,7 @@ def test_a_new_method_appears_everywhere(study):
         assert table(run, name)["Method"].str.contains("acme novel").any(), name
     assert table(run, "comparisons")["B"].str.contains("acme novel").any()
     drawn = {c.name.split("-")[0] for c in charts if any("acme novel" in t.get_text() for t in c.figure.findobj(Text))}
-    assert drawn == {"confusion", "flows", "pareto", "reliability", "coverage"}
+    assert drawn == {"confusion", "flows", "pareto", "reliability", "coverage", "shots"}
 
 
 def test_hostile_text_stays_text_on_the_page(browser, hostile, tmp_path):
