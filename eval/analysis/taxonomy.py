@@ -22,8 +22,8 @@ CUES = {
     r"|truly|incredibly|terribly)\b",
 }
 KINDS = {
-    "hallucination": f"an answer that is not in the passage, given with a confidence of at least {CONFIDENT}",
-    "unsupported answer": "an answer that is not in the passage, at any confidence",
+    "hallucination": f"an unsupported answer, given with a confidence of at least {CONFIDENT}",
+    "unsupported answer": "an answer that is not in the passage word for word",
     "abstention failure": "an answer to a question that has none",
     "needless abstention": "no answer to a question that has one",
     "span boundary": "an answer that partly overlaps a gold one",
