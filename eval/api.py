@@ -24,6 +24,7 @@ from kshot.eval.studies.experiment import Experiment, TaskSource
 from kshot.eval.studies.plan import sample
 from kshot.eval.studies.study import Study, find_study
 from kshot.eval.tasks.loading import read_unlabelled
+from kshot.eval.tasks.placeholders import fields_used
 from kshot.kernels.backends import choose_device
 
 __all__ = ["CellsFailed", "Run", "compare", "demo", "finetune", "predict", "prompt", "report", "score", "study"]
@@ -167,4 +168,6 @@ def _text_columns(run: Run, record: Mapping[str, Any], text: Columns | None) -> 
     given = [text] if isinstance(text, str) else list(text or ())
     if given and len(given) != len(task.inputs):
         raise KshotError(f"{task.name} reads {', '.join(task.inputs)}; give --text once for each, in that order")
-    return {**task.columns, **dict(zip(task.inputs, given, strict=False))}
+    worded = fields_used(task.template(record["template"]).pattern, task.columns)
+    read = {name: column for name, column in task.columns.items() if name in (*task.inputs, *worded)}
+    return read | dict(zip(task.inputs, given, strict=False))

@@ -46,8 +46,13 @@ def main(argv: Sequence[str], prog: str = "kshot eval") -> int:
 
 def _run(command: str, options: dict[str, Any]) -> None:
     from kshot.eval import api, export, terminal
+    from kshot.eval.running.ranks import leads
 
-    if command == "report":
+    if not leads():  # under torchrun, the first rank speaks for all, and the others only compute cells
+        logging.getLogger("kshot").setLevel(logging.ERROR)
+        if command in ("study", "demo", "prompt", "finetune"):
+            getattr(api, command)(**options)
+    elif command == "report":
         print(f"Report: {api.report(**options).attrs['report']}")
     elif command == "compare":
         write = export.writer(Path(options.pop("out"))) if "out" in options else None
@@ -71,10 +76,9 @@ def _run(command: str, options: dict[str, Any]) -> None:
 
 def _show(command: str, cells: "pd.DataFrame") -> None:
     from kshot.eval import terminal
-    from kshot.eval.running.ranks import leads
     from kshot.eval.store import Run
 
-    if cells.empty or not leads():
+    if cells.empty:
         return
     whole, keys = Run(cells.attrs["run"]), set(cells["id"])
     run = whole.only([cell for cell in whole.cells if cell["id"] in keys])

@@ -46,7 +46,7 @@ def choose(run: Run, task: str | None, method: str | None) -> Record:
     named = [cell for cell in cells if method in (None, cell["method"], cell["method"].partition("+")[0])]
     if not named:
         raise KshotError(
-            f"{run.path} has no method {method!r}; it has {listed(dict.fromkeys(c['method'] for c in cells))}"
+            f"{run.path} has no method {method!r}; it has {listed(sorted({cell['method'] for cell in cells}))}"
         )
     recommended = recommend(run.only(named))
     most = max(cell["n"] for cell in named)

@@ -23,7 +23,7 @@ from kshot.eval.tasks.task import Example, Split, Task
 
 METHOD = "external"
 ID = ("id", "idx", "index")
-PREDICTION = ("prediction", "predicted_label", "label")
+PREDICTION = ("prediction", "predicted_label")
 LISTS = ("probabilities", "probs", "logprobs", "logits")
 ROUNDING = 0.02  # how far from 1 a row of rounded probabilities may sum
 
@@ -64,23 +64,26 @@ def _answers(examples: Sequence[Example], file: Path, scores_file: Path | None) 
 def _classes(task: Task, whole: Split, examples: Sequence[Example], file: Path) -> pd.DataFrame:
     table = read_table(file)
     rows = _positions(table, whole, examples)
-    if all(table.find(label) for label in task.labels):
-        values = [table.column(label) for label in task.labels]
-        cells = [[(column[row], name) for column, name in zip(values, task.labels, strict=True)] for row in rows]
+    namings = task.labels, [str(index) for index in range(len(task.labels))]
+    if names := next((names for names in namings if all(map(table.find, names))), None):
+        values = [table.column(name) for name in names]
+        cells = [[(column[row], name) for column, name in zip(values, names, strict=True)] for row in rows]
     elif name := table.find(LISTS):
         column = table.column(name)
         for row in rows:
             if not isinstance(column[row], list) or len(column[row]) != len(task.labels):
                 raise KshotError(f"{table.where(row, name)}: expected a list of numbers for {listed(task.labels)}")
         cells = [[(value, name) for value in column[row]] for row in rows]
-    elif table.find(PREDICTION):
-        return _hard_labels(task, table, rows, examples)
+    elif name := table.find(PREDICTION) or _lone_label(table):
+        return _hard_labels(task, table, name, rows, examples)
     else:
         raise KshotError(
             f"{file} has the columns {listed(table.columns)}; give a column of probabilities for each of "
             f"{listed(task.labels)}, or a column named prediction"
         )
     numbers = np.array([[_number(table, row, *cell) for cell in line] for row, line in zip(rows, cells, strict=True)])
+    if (impossible := np.flatnonzero(np.isneginf(numbers).all(axis=1))).size:
+        raise KshotError(f"{file}, row {table.numbers[rows[impossible[0]]]}: no label has a finite score; give one")
     return label_rows(examples, _log_scores(table, rows, numbers))
 
 
@@ -126,11 +129,16 @@ def _log_scores(table: Table, rows: list[int], numbers: np.ndarray) -> np.ndarra
         return np.log(numbers)
 
 
-def _hard_labels(task: Task, table: Table, rows: list[int], examples: Sequence[Example]) -> pd.DataFrame:
+def _lone_label(table: Table) -> str | None:
+    """The column `label`, unless other columns suggest that it holds the gold labels."""
+    return table.find("label") if set(table.columns) <= {table.find("label"), table.find(ID)} else None
+
+
+def _hard_labels(task: Task, table: Table, column: str, rows: list[int], examples: Sequence[Example]) -> pd.DataFrame:
     """Labels without probabilities: there is no confidence, so no calibration figure."""
-    indices = class_indices(table, PREDICTION, task.labels)
+    indices = class_indices(table, column, task.labels)
     for row in rows:
         if indices[row] is None:
-            raise KshotError(f"{table.where(row, table.require(PREDICTION))}: no label; give one for every example")
+            raise KshotError(f"{table.where(row, column)}: no label; give one for every example")
     one_hot = np.arange(len(task.labels)) == np.array([indices[row] for row in rows])[:, None]
     return label_rows(examples, one_hot).drop(columns=["logprobs", "confidence"])

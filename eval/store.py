@@ -35,6 +35,8 @@ class Run:
         self._file = self.path / "results.json"
         if not create and not self._file.is_file():
             raise KshotError(f"{self.path} has no results.json; name the folder that a run wrote (its --out)")
+        self._results: Record = {"format": FORMAT, "environment": {}, "cells": []}
+        self._stored: bytes | None = None
         self.refresh()
 
     @property
@@ -57,7 +59,8 @@ class Run:
 
     def refresh(self) -> None:
         """Read results.json again, as another process may have added to it."""
-        self._results = _read(self._file) if self._file.exists() else {"format": FORMAT, "environment": {}, "cells": []}
+        if self._file.exists() and (stored := self._file.read_bytes()) != self._stored:
+            self._results, self._stored = _parse(stored, self._file), stored
 
     def rows(self, cell: Record, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """The cell's predictions, one row for each example: all columns, or those of `columns` that it has."""
@@ -149,9 +152,10 @@ class Run:
             self.refresh()
             results = dict(self._results)
             yield results
+            stored = json.dumps(results, allow_nan=False).encode()
             with replacing(self._file) as partial:
-                partial.write_text(json.dumps(results, allow_nan=False), encoding="utf-8")
-            self._results = results
+                partial.write_bytes(stored)
+            self._results, self._stored = results, stored
 
 
 def _supersedes(new: Record, old: Record) -> bool:
@@ -162,10 +166,10 @@ def _supersedes(new: Record, old: Record) -> bool:
     return any(before.get(name, digest) != digest for name, digest in new.get("inputs", {}).items())
 
 
-def _read(file: Path) -> Record:
+def _parse(stored: bytes, file: Path) -> Record:
     damaged = KshotError(f"{file} is damaged or is not kshot's; restore it, or choose another --out to start afresh")
     try:
-        results = json.loads(file.read_text(encoding="utf-8"))
+        results = json.loads(stored)
     except (ValueError, RecursionError) as error:
         raise damaged from error
     if not isinstance(results, dict) or not isinstance(results.get("format"), int):

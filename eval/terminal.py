@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from kshot.eval.analysis.recommendation import contenders, recommend
-from kshot.eval.analysis.systems import Dataset, System, grouped, method_name, name_models, results, settings, systems
+from kshot.eval.analysis.systems import Dataset, System, grouped, method_name, results, settings, systems, with_names
 from kshot.eval.cells import CALIBRATION
 from kshot.eval.store import Run
 
@@ -21,7 +21,7 @@ BASELINES = {"classification": "the majority label", "choice": "one position", "
 
 def cell_tables(run: Run) -> str:
     """A table for each data set, with a line for each method, template and k."""
-    found = [one for system in systems(name_models(run.cells)) for one in system.by_template()]
+    found = [one for system in systems(with_names(run.cells)) for one in system.by_template()]
     return _tables(grouped(found, lambda system: system.dataset))
 
 
@@ -88,14 +88,14 @@ def _table(dataset: Dataset, found: Sequence[System]) -> str:
 def _line(system: System) -> dict[str, str]:
     lead, templates = system.lead, system.templates
     marks = [mark for mark in (system.selection, "transductive" * system.transductive) if mark]
-    used = pd.Series([cell.get("mean_shots") for cell in system.cells], dtype=float).mean()
+    used = system.shots_used
     rate = pd.Series([cell["cost"].get("examples_per_second") for cell in system.cells], dtype=float).mean()
     return {
         "method": method_name(lead) + (f" ({', '.join(marks)})" if marks else ""),
         "template": f"mean of {len(templates)}" if len(templates) > 1 else templates[0] or "",
         "k": "" if system.shots is None else f"{system.shots}" + (f" ({used:.1f} fit)" if used < system.shots else ""),
         "settings": " ".join(f"{name}={value}" for name, value in settings(lead).items()),
-        "trained on": f"{lead['train_size']:,}" if lead.get("train_size") else "",
+        "labelled rows": "" if lead["labelled_rows"] in (None, 0, system.shots) else f"{lead['labelled_rows']:,}",
         **{metric: _figure(system, metric) for metric in METRICS[system.dataset.kind]},
         "examples/s": "" if pd.isna(rate) else f"{rate:,.1f}",
     }

@@ -1,6 +1,5 @@
 """What a method is given, and what it must do. Metering, latency, metrics and storage are the runner's."""
 
-import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -32,9 +31,7 @@ class Runtime:
         return self._held[key]
 
     def release(self) -> None:
-        if self._held:
-            self._held.clear()
-            gc.collect()
+        self._held.clear()
 
 
 @dataclass(frozen=True)

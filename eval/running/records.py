@@ -1,5 +1,6 @@
 """A cell's record in results.json."""
 
+import functools
 import platform
 import sys
 from dataclasses import replace
@@ -47,6 +48,7 @@ def store_rows(
     return records
 
 
+@functools.cache
 def environment() -> dict[str, Any]:
     versions = {"kshot": __version__, "python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
     return {"versions": versions, "platform": f"{sys.platform} {platform.machine()}"}

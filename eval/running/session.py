@@ -76,10 +76,11 @@ class Session:
             print(outline(plan, seconds), file=sys.stderr, flush=True)
         cells = runner.execute(show_progress=speaks)
         finished = run.frame(cells)
-        if ranks.leads:
-            _warn(cells, runner.failed)
-            if whole and cells:
-                _conclude(run, plan, runner.failed)
+        if not ranks.leads:  # if it raised, torchrun would end the first rank before the report is written
+            return finished
+        _warn(cells, runner.failed)
+        if whole and cells:
+            _conclude(run, plan, runner.failed)
         if runner.failed:
             raise CellsFailed(runner.failed, finished)
         return finished

@@ -28,9 +28,15 @@ def estimate(step: Step, cells: Sequence[Cell], device: torch.device, model: Mod
     seconds = sum(_scored_tokens(step, step.scored(cell)) for cell in cells) / scoring
     if step.trains:
         seconds += _trained_tokens(step) / training
+    return STEP_SECONDS + seconds * (_size(step.cell, model) if step.method.pretrained else 1 / BASELINE_SPEEDUP)
+
+
+def _size(cell: Cell, model: ModelFiles | None) -> float:
+    """The work for each token, as a multiple of the reference model's."""
     weight_bytes = sum(path.stat().st_size for path in model.weights) if model else REFERENCE_BYTES
-    scale = weight_bytes / REFERENCE_BYTES if step.method.pretrained else 1 / BASELINE_SPEEDUP
-    return STEP_SECONDS + seconds * scale
+    config = model.config if model else {}
+    layers = next((config[name] for name in ("num_hidden_layers", "n_layer", "n_layers") if name in config), 12)
+    return weight_bytes / REFERENCE_BYTES * min(1, (cell.settings.layers or layers) / layers)
 
 
 def _scored_tokens(step: Step, split: Split) -> float:

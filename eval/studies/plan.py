@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kshot.errors import KshotError
@@ -71,7 +72,7 @@ def make_plan(study: Study, data: str | os.PathLike[str] | None) -> Plan:
         if step.trains:
             step.train()
     by_model = grouped(steps, lambda step: loaded(step.cell)).values()
-    study = replace(study, left_out=(*study.left_out, *dict.fromkeys(left_out)))
+    study = replace(study, left_out=(*study.left_out, *_sampled(steps), *dict.fromkeys(left_out)))
     return Plan(study, tuple(step for group in by_model for step in group))
 
 
@@ -84,7 +85,30 @@ def loaded(cell: Cell) -> tuple[object, ...]:
 def sample(task: Task, split: str, size: int | None) -> Split:
     """A split under a limit."""
     whole = task.split(split)
-    return whole if size is None else replace(whole, examples=limit(whole.examples, size))
+    return (
+        whole if size is None or size >= len(whole.examples) else replace(whole, examples=limit(whole.examples, size))
+    )
+
+
+def _sampled(steps: Sequence[Step]) -> list[str]:
+    """Sentences on the rows that limits leave out."""
+    scored: list[str] = []
+    trained: list[str] = []
+    for step in steps:
+        task = step.task
+        if step.trains and step.train() is not (whole := task.split("train")):
+            trained.append(
+                f"{len(step.train().examples):,} of {len(whole.examples):,} ({task.name}, {step.cell.method})"
+            )
+        for cell in step.cells:
+            if cell.split != CALIBRATION and step.scored(cell) is not (whole := task.split(cell.split)):
+                scored.append(
+                    f"{len(step.scored(cell).examples):,} of {len(whole.examples):,} ({task.name} {cell.split})"
+                )
+    samples = {"Evaluation": scored, "Training": trained}
+    return [
+        f"{name} rows outside samples of {', '.join(dict.fromkeys(sizes))}." for name, sizes in samples.items() if sizes
+    ]
 
 
 def _load_tasks(study: Study, data: str | os.PathLike[str] | None) -> dict[TaskSource, Task]:

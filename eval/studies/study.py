@@ -36,7 +36,9 @@ class Study:
         for name in parsed:
             if not any(experiment.reads(name) for experiment in self.experiments):
                 raise KshotError(f"{flag(name)} applies to no experiment of the study {self.name}; leave it out")
-        return replace(self, experiments=tuple(experiment.overridden(parsed) for experiment in self.experiments))
+        note = [f"The study's own values of {', '.join(parsed)}, which the command replaced."] if parsed else []
+        experiments = tuple(experiment.overridden(parsed) for experiment in self.experiments)
+        return replace(self, experiments=experiments, left_out=(*self.left_out, *note))
 
 
 def find_study(target: TaskSource | None, preset: str, models: Mapping[str, str]) -> Study:

@@ -1,7 +1,7 @@
 # Prompt or fine-tune? For a user's table or task, on a CPU. What does not apply to the task is left out.
 seeds: [42]
 left_out:
-  - "Test and calibration rows past a sample of 500 each, all seeds but the first, and all templates but the first."
+  - "All seeds but the first, and all templates but the first."
   - "The fine-tuned decoder."
 
 experiments:

@@ -16,4 +16,4 @@ experiments:
   - {task: demo_sentiment, method: finetune, epochs: 3, batch_size: 16, learning_rate: 5e-5, split: *both}
   - {task: demo_sentiment, method: mask, template: it_was, split: *both}
   - {task: demo_sentiment, method: ngram, split: *both}
-  - {task: demo_sentiment, method: lstm, split: *both}
+  - {task: demo_sentiment, method: lstm, min_steps: 80, split: *both}

@@ -3,9 +3,8 @@ name: quick
 seeds: [42, 43, 44]
 table_shots: {sst2: 4, mnli: 6, squad_v2: 1}
 left_out:
-  - "Most evaluation rows: the samples are 300 of SST-2, 150 of each MNLI split, 60 of SQuAD v2 and 2 WikiText-2 articles."
   - "Fine-tuning on MNLI and SQuAD v2."
-  - "The full recipe on SST-2: transformers train for one epoch on 3,000 rows, and the LSTM on 10,000 rows."
+  - "The full recipe: transformers train for one epoch, not three."
   - "Two of the five templates on MNLI and SQuAD v2, and most values of k."
   - "All seeds but the first in the sweeps, the fine-tuned decoder, the prompted encoder and the LSTM."
 
