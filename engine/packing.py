@@ -57,7 +57,7 @@ def pack(items: Sequence[Item], causal: bool, ops: TorchOps, rows: Ints | None =
     lengths = lengths_of(items)
     positions = positions_in(lengths)
     seconds = np.repeat([item.second or len(item.tokens) for item in items], lengths)
-    arrays: list[Ints] = [np.concatenate([item.tokens for item in items]), positions, positions >= seconds]
+    arrays = [np.concatenate([item.tokens for item in items]), positions, np.where(positions < seconds, 0, 1)]
     tokens, device_positions, types = upload(arrays, ops.device)
     ranges, slots = Ranges.packed(lengths, causal), np.arange(len(positions))
     plan = ranges.plan(slots, slots, ops.tile, ops.device)

@@ -39,7 +39,7 @@ class Trained(Method):
 
     @classmethod
     def recipe(cls, cell: Cell) -> Recipe:
-        given = cell.settings.given() | {"seed": cell.seed or 0}
+        given: dict[str, Any] = cell.settings.given() | {"seed": cell.seed or 0}
         return replace(
             cls.defaults, **{field.name: given[field.name] for field in fields(Recipe) if field.name in given}
         )
