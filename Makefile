@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FOLDERS := kernels engine eval bench
 
-.PHONY: demo test lint typecheck
+.PHONY: demo test sanitize lint typecheck
 
 demo: $(VENV)/.built
 	$(BIN)/python -m eval demo
@@ -15,11 +15,21 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# mypy reads the folders as the package that they are installed as.
+# mypy and import-linter read the folders as the package that they are installed as.
 typecheck: $(VENV)/.dev
 	mkdir -p build/typed/kshot
 	ln -sf $(abspath $(FOLDERS) $(wildcard kshot/*.py)) build/typed/kshot/
 	cd build/typed && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml -p kshot
+	cd build/typed && $(abspath $(BIN))/lint-imports --config $(CURDIR)/pyproject.toml --no-cache
+
+# The C++ kernels' tests, on a separate build under AddressSanitizer and UBSan.
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitize: $(VENV)/.dev
+	CPPFLAGS="$(SANITIZE)" LDFLAGS="$(SANITIZE)" $(BIN)/python setup.py --quiet build \
+		--build-lib build/sanitized --build-temp build/sanitized-objects
+	cd build/sanitized && ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(abspath $(BIN))/python -m pytest -q -c /dev/null --rootdir . --noconftest $(CURDIR)/tests/kernels/test_native.py
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)

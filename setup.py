@@ -24,6 +24,7 @@ with ParallelCompile():
         packages=["kshot", *(f"kshot.{name}" for name in packages)],
         package_dir={"kshot": "kshot", **{f"kshot.{name}": name for name in FOLDERS}},
         package_data={"": ["*"]},
+        exclude_package_data={"": ["*.so"]},
         # The kernels are x86's. Elsewhere the torch twins do their work.
         ext_modules=[native] if sys.platform == "linux" and platform.machine() == "x86_64" else [],
     )

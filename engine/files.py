@@ -41,7 +41,7 @@ class ModelFiles:
         import torch
         from safetensors.torch import load_file
 
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for path in self.weights:
             with reading(self.name, path.name):
                 safe = path.suffix == ".safetensors"
@@ -72,7 +72,9 @@ def reading(model: str, part: str) -> Iterator[None]:
         yield
     except Exception as error:
         if "trust_remote_code" in str(error):
-            raise KshotError(f"{model} runs its own code: allow that with --trust-remote-code if you trust it") from error
+            raise KshotError(
+                f"{model} runs its own code: allow that with --trust-remote-code if you trust it"
+            ) from error
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise KshotError(f"cannot read the {part} of {model} ({cause}): download or save it again") from error
 

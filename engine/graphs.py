@@ -102,5 +102,5 @@ class StepGraphs:
     def _reading_buffer(self, lengths: list[int]) -> Forward:
         parts = self._buffer.split_with_sizes([*lengths, len(self._buffer) - sum(lengths)])
         tokens, positions, slots, places, first, stop, offsets, pages = parts
-        batch = Batch(tokens, positions, Plan(slots, places, first, stop, offsets, pages, STEP_TILE))
+        batch = Batch(tokens, positions, Plan(STEP_TILE, slots, places, first, stop, offsets, pages))
         return partial(self._stack.forward, self._ops, batch, self._cache.layers)

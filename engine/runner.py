@@ -164,7 +164,7 @@ class TreeRunner:
         ]
         tokens, positions, slots, places = np.array(state, np.int32).T
         full = slots % PAGE == 0
-        slots[full] = self.cache.allocate(np.count_nonzero(full)) * PAGE
+        slots[full] = self.cache.allocate(int(full.sum())) * PAGE
         self.cache.ranges.show(slots, places, places + 1)
         for row, slot in zip(rows, slots.tolist(), strict=True):
             row.slot = slot

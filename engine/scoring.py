@@ -30,8 +30,8 @@ def score_choices(
         return scores
     for ranked in (scores.logprobs, *(rule(scores) for rule in rules)):
         doubtful |= precision.near_ties(kind, ranked, scores.tokens) & (scores.tokens > 0)
-    rows = np.flatnonzero(doubtful.any(1))
-    contenders = [[choices[row][i] for i in np.flatnonzero(doubtful[row])] for row in rows]
+    rows = np.flatnonzero(doubtful.any(1)).tolist()
+    contenders = [[choices[row][i] for i in np.flatnonzero(doubtful[row]).tolist()] for row in rows]
     asked = executor.asked
     exact, _ = _score(executor, tokens, None, [prompts[row] for row in rows], contenders, Ticker(None))
     executor.asked = asked

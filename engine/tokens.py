@@ -128,7 +128,8 @@ class Tokens:
         tokens. White space that ends the context belongs to the continuation.
         """
         stems = [prompt.rstrip() if isinstance(prompt, str) else prompt for prompt in prompts]
-        joins = []  # the context's ids, the end of its text that the continuation may change, and the continuation
+        # The context's ids, the end of its text that the continuation may change, and the continuation.
+        joins: list[tuple[bytes, str, str | bytes]] = []
         for prompt, stem, ids, endings in zip(prompts, stems, self._contexts(stems), choices, strict=True):
             space, tail = "", ""
             if isinstance(prompt, str) and isinstance(stem, str):

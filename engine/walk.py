@@ -72,7 +72,8 @@ class Walk:
         ranges, tile, device = self.cache.ranges, self.ops.tile, self.ops.device
         plan = ranges.plan(slots, places, tile, device)
         if rows is None or len(rows) == len(tokens):
-            return Batch(*upload([tokens, positions], device), plan=plan)  # type: ignore[misc]
+            on_device = upload([tokens, positions], device)
+            return Batch(on_device[0], on_device[1], plan)
         on_device = upload([tokens, positions, rows], device)
         return Batch(on_device[0], on_device[1], plan, on_device[2], ranges.plan(slots, places[rows], tile, device))
 

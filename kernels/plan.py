@@ -24,13 +24,13 @@ Ints = NDArray[np.integer]
 class Plan:
     """One attention call. All tensors are int32, on the device."""
 
+    tile: int  # queries to a tile
     slots: Tensor  # [new tokens]  where their keys and values are stored
     places: Tensor  # [queries]  ascending
     first: Tensor  # [slots]  the first place that sees each slot
     stop: Tensor  # [slots]  one past the last
     offsets: Tensor  # [tiles + 1]  tile t sees pages[offsets[t]:offsets[t + 1]]
     pages: Tensor
-    tile: int  # queries to a tile
 
 
 def staged(arrays: list[Ints], device: torch.device) -> Tensor:
@@ -99,5 +99,4 @@ class Ranges:
     def plan(self, slots: Ints, places: Ints, tile: int, device: torch.device) -> Plan:
         offsets, pages = tile_pages(places, self.page_first, self.page_stop, tile)
         used = (pages.max(initial=-1) + 1) * PAGE
-        arrays = [slots, places, self.first[:used], self.stop[:used], offsets, pages]
-        return Plan(*upload(arrays, device), tile=tile)  # type: ignore[misc]
+        return Plan(tile, *upload([slots, places, self.first[:used], self.stop[:used], offsets, pages], device))

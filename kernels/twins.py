@@ -138,8 +138,8 @@ class TorchOps:
             places = plan.places[start : start + plan.tile, None]
             mask = (plan.first[seen] <= places) & (places < plan.stop[seen])
             factors = q[start : start + plan.tile], k.index_select(0, seen), v.index_select(0, seen)
-            by_head = [factor.transpose(0, 1)[None] for factor in factors]
-            mixed = F.scaled_dot_product_attention(*by_head, attn_mask=mask, scale=scale, enable_gqa=True)
+            queries, keys, values = (factor.transpose(0, 1)[None] for factor in factors)
+            mixed = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
             tiles.append(mixed[0].transpose(0, 1))
         return torch.cat(tiles).flatten(1)
 

@@ -202,6 +202,13 @@ def test_wrong_targets_are_refused(ops, row, token):
         ops.score(torch.zeros(2, 8), vocabulary, *torch.tensor([[row], [token]], dtype=torch.int32))
 
 
+def test_recycled_outputs_never_overlap(ops):
+    layer = Linear(torch.eye(128))
+    kept = [ops.linear(torch.full((100 + i % 3, 128), float(i)), layer) for i in range(20)][::2]
+    kept += [ops.linear(torch.full((100, 128), float(i)), layer) for i in range(20, 60, 2)]
+    assert [out.round().unique().tolist() for out in kept] == [[i] for i in range(0, 60, 2)]
+
+
 def test_python_threads_do_not_disturb_each_other(ops):
     layer, inputs = Linear(torch.randn(200, 300)), [torch.randn(rows, 300) for rows in range(1, 120, 5)]
     with ThreadPoolExecutor(4) as pool:
