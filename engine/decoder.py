@@ -32,7 +32,7 @@ ROLLING_WINDOW = 4096  # tokens; the default where the model's context is longer
 
 
 class Engine:
-    """A prompt or continuation is a string, which is plain text, or token ids. Calls from several threads take turns."""
+    """A prompt or continuation is a string, which is plain text, or token ids. Threads take turns."""
 
     def __init__(
         self,
@@ -159,7 +159,7 @@ class Engine:
     ) -> list[Generation]:
         """Continues each prompt until a stop string or the model's end token: greedily, unless given a temperature.
 
-        `spans` gives each prompt a passage, and its output is then a span of that. `choices` are scored in the same pass.
+        `spans` gives each prompt a passage, of which its output is a span. `choices` are scored in the same pass.
         """
         prompts = _listed(prompts, "prompts")
         stops = (stop,) if isinstance(stop, str) else tuple(stop or ())

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Scores:
-    """One entry for each continuation. Where a prompt has fewer choices than another, the rest are -inf, 0 and False."""
+    """One entry for each continuation. Choices that a prompt lacks are -inf, 0 and False."""
 
     logprobs: NDArray[np.float64]  # summed over its tokens
     tokens: NDArray[np.int64]
