@@ -83,8 +83,10 @@ def _parser(prog: str) -> Parser:
 def _experiment_options(parser: Parser, names: Iterable[str]) -> None:
     for name in names:
         option = AXES.get(name) or SETTINGS[name]
-        how = {"action": "store" if option.commas else "append", "metavar": option.metavar}
-        parser.add_argument(flag(name), help=option.help, **({"action": "store_true"} if name == "chat" else how))
+        how: dict[str, Any] = {"action": "store" if option.commas else "append", "metavar": option.metavar}
+        if name == "chat":
+            how = {"action": "store_true"}
+        parser.add_argument(flag(name), help=option.help, **how)
     _folder_options(parser)
     _device_options(parser)
     parser.add_argument(

@@ -65,7 +65,8 @@ class Cell:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Cell":
         values = {field.name: record[field.name] for field in fields(cls)}
-        return cls(**values | {"settings": Settings.from_record(record["settings"])})
+        values["settings"] = Settings.from_record(record["settings"])
+        return cls(**values)
 
     def __str__(self) -> str:
         parts = [f"{self.task}/{self.split}", self.model, self.method, self.template]

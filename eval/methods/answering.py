@@ -8,7 +8,7 @@ import pandas as pd
 
 from kshot.errors import KshotError
 from kshot.eval.analysis.squad import normalise
-from kshot.eval.methods.method import Progress
+from kshot.eval.methods.method import Progress, scaled
 from kshot.eval.methods.prompts import JOIN_SLACK, Prompts
 from kshot.eval.methods.reader import Reader
 from kshot.eval.methods.rows import answer_rows
@@ -31,7 +31,7 @@ def answer(reader: Reader, examples: Sequence[Example], progress: Progress) -> t
         stop=list(reader.template.stop),
         spans=[reading.fields["context"] for reading in readings] if spans else None,
         choices=list(abstention[0]),
-        progress=_scaled(progress, len(examples), len(readings)),
+        progress=scaled(progress, len(examples), len(readings)),
     )
     texts = [output.text.strip() for output in outputs]
     confidence = np.exp([output.logprob for output in outputs])
@@ -91,15 +91,3 @@ def _windows(reader: Reader, example: Example, reserved: int) -> list[Example]:
     starts = range(0, max(1, len(offsets) - overlap), size - overlap)
     cuts = [(offsets[start, 0], offsets[min(start + size, len(offsets)) - 1, 1]) for start in starts]
     return [example.with_fields(context=passage[begin:end]) for begin, end in cuts]
-
-
-def _scaled(progress: Progress, examples: int, readings: int) -> Progress:
-    """Counts finished readings as examples."""
-    done = 0
-
-    def advance(count: int) -> None:
-        nonlocal done
-        progress((done + count) * examples // readings - done * examples // readings)
-        done += count
-
-    return advance

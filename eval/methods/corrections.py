@@ -1,6 +1,6 @@
 """Corrections for a prompt's bias toward some labels. Each is a cell of its own, from the same pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -34,11 +34,20 @@ class ContentFreeBias:
             key: shown if key else () for key, shown in zip(keys, prompts.shown, strict=True) if key not in self._known
         }
         if new:
-            blanks = [examples[0].content_free(filler) for filler in CONTENT_FREE]
-            logprobs = self._score(blanks * len(new), [shown for shown in new.values() for _ in blanks])
-            summed = np.logaddexp.reduce(logprobs.reshape(len(new), len(blanks), -1), axis=1)
-            self._known.update(zip(new, normalise(summed), strict=True))
+            logprobs = self._score(*content_free(examples, new.values()))
+            self._known.update(zip(new, mean_bias(logprobs), strict=True))
         return np.array([self._known[key] for key in keys])
+
+
+def content_free(examples: Sequence[Example], shown: Iterable[Shown]) -> tuple[list[Example], list[Shown]]:
+    """Each filler after each set of demonstrations, in the order that `mean_bias` expects."""
+    blanks, sets = [examples[0].content_free(filler) for filler in CONTENT_FREE], list(shown)
+    return blanks * len(sets), [one for one in sets for _ in blanks]
+
+
+def mean_bias(logprobs: np.ndarray) -> np.ndarray:
+    """From [set × filler, label] to [set, label]: the mean of the fillers' probabilities, normalised over labels."""
+    return normalise(np.logaddexp.reduce(logprobs.reshape(-1, len(CONTENT_FREE), logprobs.shape[1]), axis=1))
 
 
 def centred(logprobs: np.ndarray) -> np.ndarray:

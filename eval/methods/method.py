@@ -1,5 +1,7 @@
 """What a method is given, and what it must do. Metering, latency, metrics and storage are the runner's."""
 
+import ctypes
+import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +34,25 @@ class Runtime:
 
     def release(self) -> None:
         self._held.clear()
+        trim_heap()
+
+
+def trim_heap() -> None:
+    """Hand freed memory back to the system, which glibc does not, so that it counts toward no later cell's peak."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def scaled(progress: Progress, examples: int, prompts: int) -> Progress:
+    """Counts finished prompts as examples, where an example has several."""
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        progress((done + count) * examples // prompts - done * examples // prompts)
+        done += count
+
+    return advance
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,23 @@
 """Zero- and few-shot prompting of a decoder, for every kind of task."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kshot.engine import Engine
+from kshot.engine.results import Rule
 from kshot.errors import KshotError
 from kshot.eval.cells import Cell
 from kshot.eval.methods.answering import answer
-from kshot.eval.methods.corrections import ContentFreeBias, centred, corrected_rows, with_batch
-from kshot.eval.methods.method import Method, Predictions, Progress
+from kshot.eval.methods.corrections import ContentFreeBias, centred, content_free, corrected_rows, mean_bias, with_batch
+from kshot.eval.methods.method import Method, Predictions, Progress, scaled
 from kshot.eval.methods.prompts import Shown
 from kshot.eval.methods.reader import Reader
 from kshot.eval.methods.rows import last_word_rows, perplexity_rows
-from kshot.eval.tasks.task import KINDS, Example, Task
-
-if TYPE_CHECKING:
-    from kshot.engine import Scores
+from kshot.eval.options import flag
+from kshot.eval.tasks.task import CONTENT_FREE, KINDS, Example, Task
 
 NOT_PERPLEXITY = tuple(kind for kind in KINDS if kind != "perplexity")
 KINDS_BY_SETTING = {
@@ -41,8 +40,7 @@ class Prompt(Method):
         settings = cell.settings
         for name in settings.given():
             if task.kind not in KINDS_BY_SETTING.get(name, KINDS):
-                option = name.replace("_", "-")
-                raise KshotError(f"--{option} does not apply to {task.name}, a {task.kind} task; leave it out")
+                raise KshotError(f"{flag(name)} does not apply to {task.name}, a {task.kind} task; leave it out")
         if (
             settings.stride
             and settings.max_tokens
@@ -88,28 +86,34 @@ class Prompt(Method):
 
     def _labels(self, examples: Sequence[Example], progress: Progress) -> Predictions:
         prompts, choices = self.reader.fitted(examples)
-        classifying = self.task.kind == "classification"
-        rules: dict[str, Callable[[Scores], np.ndarray]] = {}
-        if classifying:
+        classifying, count = self.task.kind == "classification", len(examples)
+        inputs, owners = self.reader.inputs(prompts), np.arange(count)
+        rules: dict[str, Rule] = {}  # each gives [example, label]
+        if classifying and self.cell.settings.sampling == "random":
+            # Every example has its own prefix, which its content-free prompts share only if they join the same call.
+            inputs = [*inputs, *self.reader.inputs(self.reader.fitted(*content_free(examples, prompts.shown))[0])]
+            owners = np.concatenate([owners, owners.repeat(len(CONTENT_FREE))])
+            rules["contextual"] = lambda scores: scores.logprobs[:count] - mean_bias(scores.logprobs[count:])
+        elif classifying:
             bias = self._bias(examples, prompts)
             rules["contextual"] = lambda scores: scores.logprobs - bias
         if not classifying or self.reader.lengths_differ(choices[0]):
-            rules["length"] = lambda scores: scores.logprobs / np.maximum(scores.tokens, 1)
+            rules["length"] = lambda scores: (scores.logprobs / np.maximum(scores.tokens, 1))[:count]
         # The engine settles near ties under every rule. Batch calibration would tie all the labels of a lone example.
-        batch = [lambda scores: centred(scores.logprobs)] if classifying and len(examples) > 1 else []
+        batch = [lambda scores: centred(scores.logprobs[:count])] if classifying and count > 1 else []
         scores = self.engine.score(
-            self.reader.inputs(prompts),
-            list(choices[0]) if classifying else [list(texts) for texts in choices],
-            rules=[*rules.values(), *batch],
-            progress=progress,
+            inputs,
+            choices[0] if classifying else choices,
+            rules=[_for_prompts(rule, owners) for rule in (*rules.values(), *batch)],
+            progress=scaled(progress, count, len(inputs)),
         )
         corrected = {name: rule(scores) for name, rule in rules.items()}
-        rows = corrected_rows(self.cell.method, examples, scores.logprobs, prompts.shots, corrected)
+        rows = corrected_rows(self.cell.method, examples, scores.logprobs[:count], prompts.shots, corrected)
         return Predictions(rows, prompts.table(examples))
 
     def _exact_scores(self, examples: list[Example], shown: list[Shown]) -> np.ndarray:
         prompts, choices = self.reader.fitted(examples, shown)
-        return self.engine.score(self.reader.inputs(prompts), list(choices[0]), exact=True).logprobs
+        return self.engine.score(self.reader.inputs(prompts), choices[0], exact=True).logprobs
 
     def _last_word(self, examples: Sequence[Example], progress: Progress) -> Predictions:
         prompts, choices = self.reader.fitted(examples)
@@ -122,3 +126,8 @@ class Prompt(Method):
         texts, settings = [self.reader.template.query(example) for example in examples], self.cell.settings
         scores = self.engine.rolling(texts, window=settings.max_tokens, stride=settings.stride, progress=progress)
         return Predictions({self.cell.method: perplexity_rows(examples, scores.logprobs, scores.tokens)})
+
+
+def _for_prompts(rule: Rule, owners: np.ndarray) -> Rule:
+    """Each prompt takes its example's scores, so all the prompts behind a near tie are re-scored together."""
+    return lambda scores: rule(scores)[owners]

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from kshot.engine.meters import Meter, latency
-from kshot.eval.methods.method import Method, Predictions, Progress
+from kshot.eval.methods.method import Method, Predictions, Progress, trim_heap
 from kshot.eval.running.ranks import Ranks
 from kshot.eval.tasks.task import Example
 
@@ -66,6 +66,7 @@ def _metered(method: Method, examples: Sequence[Example], progress: Progress) ->
     if not examples:
         return None
     method.reset()
+    trim_heap()
     with Meter(method.device) as meter:
         predictions = method.predict(examples, progress)
     return Measured(predictions, meter.cost(), method.describe())

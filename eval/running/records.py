@@ -28,7 +28,7 @@ def store_rows(
     """Write the rows of each variant of one pass, and return the part of their records that follows from them."""
     records = []
     for method, frame in rows.items():
-        record = replace(cell, method=method).record() | {
+        record: Record = replace(cell, method=method).record() | {
             "id": content_key(key, method),
             "pass": key,
             "kind": task.kind,

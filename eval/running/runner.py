@@ -1,5 +1,6 @@
 """Runs a plan's unfinished cells and stores each as it ends. A cell that fails is noted, and the rest go on."""
 
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -55,11 +56,12 @@ class Runner:
         ranks.require_shared(self._run)
         work = self._own_work()
         with Display(sum(len(step.cells) for step, _ in work), show_progress and ranks.leads) as self._display:
-            try:
-                for step, team in work:
-                    self._compute(step, team)
-            finally:
-                self._runtime.release()
+            for _, served in itertools.groupby(work, lambda item: loaded(item[0].cells[0])):
+                try:
+                    for step, team in served:
+                        self._compute(step, team)
+                finally:
+                    self._runtime.release()
         self.failed = {cell: error for failed in ranks.gather(self.failed) for cell, error in failed.items()}
         self._run.refresh()
         keys = [step.pass_key(cell) for step in self._steps for cell in step.step.cells]

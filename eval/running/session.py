@@ -106,5 +106,5 @@ def _warn(cells: list[Record], failed: dict[Cell, str]) -> None:
             *(task, len(group), ", ".join(dict.fromkeys(cell["method"] for cell in group))),
             *(worst["label"], 100 * worst["share"]),
         )
-    for error, group in list(grouped(failed, failed.__getitem__).items())[1:]:  # the first is raised
-        log.warning("%s%s failed: %s", group[0], f" and {len(group) - 1} more" if len(group) > 1 else "", error)
+    for error, same in list(grouped(failed, failed.__getitem__).items())[1:]:  # the first is raised
+        log.warning("%s%s failed: %s", same[0], f" and {len(same) - 1} more" if len(same) > 1 else "", error)

@@ -27,8 +27,10 @@ def logprobs(run, cell):
     return np.stack(run.rows(cell)["logprobs"])
 
 
-def test_rows_equal_transformers_on_the_recorded_prompts(model, tmp_path):
-    api.prompt("demo_sentiment", model=model, shots=2, seeds=42, limit=6, precision="fp32", out=tmp_path)
+@pytest.mark.parametrize("sampling", ["fixed", "random", "retrieved"])
+def test_rows_equal_transformers_on_the_recorded_prompts(sampling, model, tmp_path):
+    options = {"shots": 2, "seeds": 42, "limit": 6, "precision": "fp32"}
+    api.prompt("demo_sentiment", model=model, sampling=sampling, out=tmp_path, **options)
     run = Run(tmp_path)
     cells = {cell["method"]: cell for cell in run.cells}
     assert list(cells) == ["prompt", "prompt+contextual", "prompt+batch"]
@@ -42,9 +44,11 @@ def test_rows_equal_transformers_on_the_recorded_prompts(model, tmp_path):
         return torch.stack(logits).log_softmax(1)[:, labels].double().numpy()
 
     prompts = run.prompts(cells["prompt"])["prompt"]
-    raw, prefix = scores(prompts), prompts[0].rpartition("Review:")[0]
-    assert prefix.count("Sentiment:") == 2
-    bias = np.log(np.exp(scores([f"{prefix}Review: {filler}\nSentiment:" for filler in CONTENT_FREE])).mean(0))
+    raw, prefixes = scores(prompts), [prompt.rpartition("Review:")[0] for prompt in prompts]
+    assert prefixes[0].count("Sentiment:") == 2 and len(set(prefixes)) == (1 if sampling == "fixed" else 6)
+    prefixes = [""] * 6 if sampling == "retrieved" else prefixes
+    blanks = [scores([f"{prefix}Review: {filler}\nSentiment:" for prefix in prefixes]) for filler in CONTENT_FREE]
+    bias = np.log(np.exp(blanks).mean(0))
     for method, expected in (("prompt", raw), ("prompt+contextual", raw - bias), ("prompt+batch", raw - raw.mean(0))):
         np.testing.assert_allclose(logprobs(run, cells[method]), normalise(expected), atol=1e-4)
     np.testing.assert_allclose(run.rows(cells["prompt"])["label_mass"], np.exp(raw).sum(1), rtol=1e-3)
