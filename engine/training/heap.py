@@ -7,24 +7,45 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
+
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
 KEEPING = {M_TRIM_THRESHOLD: -1, M_MMAP_MAX: 0}
 # Setting anything ends glibc's own adjustment of its thresholds. These are the values at which that stops.
 USUAL = {M_TRIM_THRESHOLD: 64 << 20, M_MMAP_THRESHOLD: 32 << 20, M_MMAP_MAX: 65536}
+SLACK = 1.2  # how far resident memory may creep past what a step needs
 
 
-@contextmanager
-def reusing_memory() -> Iterator[None]:
+class Heap:
     """glibc hands large freed blocks back to the system, so every step would fault its gradients in page by page."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    for setting in KEEPING.items():
-        libc.mallopt(*setting)
-    try:
-        yield
-    finally:
-        for setting in USUAL.items():
+
+    def __init__(self) -> None:
+        self._libc: ctypes.CDLL | None = None  # while keeping
+        self._ceiling = 0.0  # bytes
+
+    @contextmanager
+    def keeping(self) -> Iterator[None]:
+        if platform.libc_ver()[0] != "glibc":
+            yield
+            return
+        self._libc = libc = ctypes.CDLL(None)
+        for setting in KEEPING.items():
             libc.mallopt(*setting)
-        libc.malloc_trim(0)
+        try:
+            yield
+        finally:
+            for setting in USUAL.items():
+                libc.mallopt(*setting)
+            libc.malloc_trim(0)
+            self._libc, self._ceiling = None, 0.0
+
+    def tidy(self) -> None:
+        """For after each step. Batches of varying size fragment the heap, so now and then its free pages go back."""
+        if self._libc is None:
+            return
+        resident = psutil.Process().memory_info().rss
+        if not self._ceiling:
+            self._ceiling = SLACK * resident
+        elif resident > self._ceiling:
+            self._libc.malloc_trim(0)
+            self._ceiling = 0.0

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from kshot.engine.packing import Item, lengths_of, under_budget
 from kshot.engine.training.dropout import Dropout, Pool, PooledDropout
-from kshot.engine.training.heap import reusing_memory
+from kshot.engine.training.heap import Heap
 from kshot.engine.training.learner import Learner
 from kshot.engine.training.ops import Arithmetic
 from kshot.engine.training.recipe import Recipe
@@ -47,6 +47,7 @@ class Trainer:
         self.optimiser = torch.optim.AdamW(groups, recipe.learning_rate, fused=True)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.arithmetic.name == "fp16")
         self.rank, self.ranks = rank_and_size()
+        self._heap = Heap()
         self._parallel = DistributedDataParallel(learner) if self.ranks > 1 else None
 
     @contextmanager
@@ -55,7 +56,7 @@ class Trainer:
         with ExitStack() as stack:
             on_gpu = self.device.type == "cuda"
             stack.enter_context(torch.random.fork_rng([self.device] if on_gpu else []))
-            stack.enter_context(torch.cuda.device(self.device) if on_gpu else reusing_memory())
+            stack.enter_context(torch.cuda.device(self.device) if on_gpu else self._heap.keeping())
             yield
 
     def step(self, batch: Sequence[Item]) -> float:
@@ -77,6 +78,7 @@ class Trainer:
         self.scaler.step(self.optimiser)  # in fp16, skips a step whose gradients overflowed
         self.scaler.update()
         self.optimiser.zero_grad()
+        self._heap.tidy()
         self.done += 1
         return mean
 
