@@ -13,7 +13,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
 KEEPING = {M_TRIM_THRESHOLD: -1, M_MMAP_MAX: 0}
 # Setting anything ends glibc's own adjustment of its thresholds. These are the values at which that stops.
 USUAL = {M_TRIM_THRESHOLD: 64 << 20, M_MMAP_THRESHOLD: 32 << 20, M_MMAP_MAX: 65536}
-SLACK = 1.2  # how far resident memory may creep past what a step needs
+SLACK = 4 / 3  # how far resident memory may creep past what a step needs
 
 
 class Heap:
