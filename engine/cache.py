@@ -10,7 +10,7 @@ from kshot.kernels.plan import PAGE, Ints, Ranges
 from kshot.kernels.twins import TorchOps
 
 KEPT_PATHS = 32
-GROWTH = 1.5
+GROWTH = 1.25
 
 
 class KVCache:

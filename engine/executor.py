@@ -53,7 +53,7 @@ class Executor:
                 with torch.no_grad(), strict_products(self.precision.fast.device):
                     return work()
             except StartAgain:
-                pass
+                self._runners.clear()
             except torch.OutOfMemoryError as error:
                 if self.budget.tokens == 1:
                     raise KshotError("this model does not fit in the device's memory: choose a smaller one") from error
@@ -73,7 +73,7 @@ class Executor:
     ) -> TokenScores:
         """`meanwhile` is host work to do after the device's is queued, and before waiting for it."""
         if ops not in self._runners:
-            self._runners[ops] = self.model.runner(ops, self.budget)
+            self._runners[ops] = self.model.runner(ops, self._budget_for(ops))
         runner = self._runners[ops]
         before = runner.computed
         fetch = runner.run(requests, rows, picker, report)
@@ -83,6 +83,11 @@ class Executor:
         self.computed += runner.computed - before
         report(1.0)
         return scores
+
+    def _budget_for(self, ops: TorchOps) -> Budget:
+        """On a CPU, fp32 that only checks 16 bits takes smaller chunks: it has few rows, at twice the bytes."""
+        checking = ops.device.type == "cpu" and ops is not self.precision.fast and not self.precision.refused
+        return self.budget.halved() if checking else self.budget
 
     def admit(self, lengths: Sequence[int]) -> None:
         """Counts the tokens that the model would read for each request alone, and refuses one that cannot fit."""

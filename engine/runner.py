@@ -34,7 +34,7 @@ class Budget:
         return replace(self, **{name: max(value // 2, 1) for name, value in vars(self).items()})
 
 
-BUDGETS = {"cpu": Budget(1024, 96, 768 << 20, 128 << 20), "cuda": Budget(8192, 1024, 4 << 30, 1 << 30)}
+BUDGETS = {"cpu": Budget(512, 96, 768 << 20, 128 << 20), "cuda": Budget(8192, 1024, 4 << 30, 1 << 30)}
 
 
 class TokenScores(NamedTuple):

@@ -9,16 +9,14 @@ from importlib.util import find_spec
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kshot.kernels.layers import Linear, Norm, Vocabulary
 from kshot.kernels.plan import PAGE, Plan
-from kshot.kernels.twins import Scored, TorchOps
+from kshot.kernels.twins import Scored, TorchOps, lazy_zeros
 
 EXTENSION = "kshot.kernels._native"
-CACHE_LINE = 64  # bytes
 
 
 @cache
@@ -79,11 +77,7 @@ class NativeOps(TorchOps):
         return x
 
     def new_cache(self, pages: int, heads: int, dim: int) -> Tensor:
-        # NumPy's zeros take no memory until they are used, and then take it in huge pages.
-        size = pages * heads * self.kernels.page_words(dim)
-        words = np.zeros(size + CACHE_LINE, np.int32)
-        start = -words.ctypes.data % CACHE_LINE // words.itemsize
-        return torch.from_numpy(words[start : start + size]).view(pages, heads, -1)
+        return lazy_zeros((pages, heads, self.kernels.page_words(dim)), torch.int32)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor | None, plan: Plan, scale: float) -> Tensor:
         if cache is None:

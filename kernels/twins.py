@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import mmap
 import platform
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -50,6 +53,15 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if ONEDNN and inference and dense and x.is_cpu and x.dtype == torch.float32 and x.dim() == 2 and len(x):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Zeros on the CPU, outside malloc's heap: they take memory only once used, and give it all back when freed."""
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # a kernel built without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 class TorchOps:
@@ -118,7 +130,10 @@ class TorchOps:
 
     def new_cache(self, pages: int, heads: int, dim: int) -> Tensor:
         """One layer's KV cache. The first axis is the page; the rest is the back end's own business."""
-        return torch.zeros(pages, PAGE, 2, heads, dim, dtype=self.dtype, device=self.device)
+        shape = (pages, PAGE, 2, heads, dim)
+        if self.device.type == "cpu":
+            return lazy_zeros(shape, self.dtype)
+        return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor | None, plan: Plan, scale: float) -> Tensor:
         """Stores k and v [new tokens, kv heads, dim], then attends from q [queries, heads, dim].

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from kshot.engine.heap import Heap
 from kshot.engine.packing import Item, lengths_of, under_budget
 from kshot.engine.training.dropout import Dropout, Pool, PooledDropout
-from kshot.engine.training.heap import Heap
 from kshot.engine.training.learner import Learner
 from kshot.engine.training.ops import Arithmetic
 from kshot.engine.training.recipe import Recipe

@@ -1,7 +1,5 @@
 """What a method is given, and what it must do. Metering, latency, metrics and storage are the runner's."""
 
-import ctypes
-import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 import pandas as pd
 
+from kshot.engine.heap import trim_heap
 from kshot.eval.cells import Cell
 from kshot.eval.tasks.task import Example, Task
 
@@ -35,12 +34,6 @@ class Runtime:
     def release(self) -> None:
         self._held.clear()
         trim_heap()
-
-
-def trim_heap() -> None:
-    """Hand freed memory back to the system, which glibc does not, so that it counts toward no later cell's peak."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def scaled(progress: Progress, examples: int, prompts: int) -> Progress:

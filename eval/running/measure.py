@@ -10,8 +10,9 @@ from typing import Any
 
 import pandas as pd
 
+from kshot.engine.heap import trim_heap
 from kshot.engine.meters import Meter, latency
-from kshot.eval.methods.method import Method, Predictions, Progress, trim_heap
+from kshot.eval.methods.method import Method, Predictions, Progress
 from kshot.eval.running.ranks import Ranks
 from kshot.eval.tasks.task import Example
 

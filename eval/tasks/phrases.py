@@ -1,5 +1,6 @@
 """Training sets whose rows are phrases of one another, as SST-2's are. A random slice of such rows leaks."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -31,7 +32,7 @@ def hold_out_sentences(
 
 
 def _words(example: Example) -> tuple[str, ...]:
-    return tuple(" ".join(example.fields.values()).casefold().split())
+    return tuple(map(sys.intern, " ".join(example.fields.values()).casefold().split()))
 
 
 def _contained(parts: set[tuple[str, ...]], wholes: set[tuple[str, ...]], shortest: int) -> set[tuple[str, ...]]:

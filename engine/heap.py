@@ -1,4 +1,4 @@
-"""Keeps the memory that one training step frees for the next."""
+"""Decides when glibc's heap keeps freed memory, and when it gives it back."""
 
 from __future__ import annotations
 
@@ -14,6 +14,12 @@ KEEPING = {M_TRIM_THRESHOLD: -1, M_MMAP_MAX: 0}
 # Setting anything ends glibc's own adjustment of its thresholds. These are the values at which that stops.
 USUAL = {M_TRIM_THRESHOLD: 64 << 20, M_MMAP_THRESHOLD: 32 << 20, M_MMAP_MAX: 65536}
 SLACK = 4 / 3  # how far resident memory may creep past what a step needs
+
+
+def trim_heap() -> None:
+    """Hand freed memory back to the system, which glibc does not, so that it counts toward no later cell's peak."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Heap:
@@ -36,7 +42,7 @@ class Heap:
         finally:
             for setting in USUAL.items():
                 libc.mallopt(*setting)
-            libc.malloc_trim(0)
+            trim_heap()
             self._libc, self._ceiling = None, 0.0
 
     def tidy(self) -> None:
@@ -47,5 +53,5 @@ class Heap:
         if not self._ceiling:
             self._ceiling = SLACK * resident
         elif resident > self._ceiling:
-            self._libc.malloc_trim(0)
+            trim_heap()
             self._ceiling = 0.0
