@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FOLDERS := kernels engine eval bench
 
-.PHONY: demo test sanitize lint typecheck
+.PHONY: demo test test-install sanitize lint typecheck
 
 demo: $(VENV)/.built
 	$(BIN)/python -m eval demo
 
 test: $(VENV)/.dev $(VENV)/.built
 	$(BIN)/python -m pytest
+
+test-install: $(VENV)/.dev $(VENV)/.built
+	$(BIN)/python -m pytest -m install tests/test_install.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
