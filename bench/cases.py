@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kshot.engine.graphs import STEP_TILE
 from kshot.kernels.layers import Activation, Linear, Norm, Vocabulary
 from kshot.kernels.native import NativeOps
-from kshot.kernels.plan import PAGE, Ranges, upload
+from kshot.kernels.plan import PAGE, Ints, Ranges, upload
 from kshot.kernels.twins import TorchOps, product
 
 HEAD = 64
@@ -117,8 +117,9 @@ def attend(given: Inputs, kind: str) -> Work:
     ranges.show(slots, first, stop)
     cache, (q, k, v) = ops.new_cache(len(ranges.page_first), heads, HEAD), given.activations(3, len(slots), heads, HEAD)
 
-    def call(places: Any) -> Call:
-        plan = ranges.plan(places, places, ops.tile, ops.device)
+    def call(places: Ints) -> Call:
+        tile = STEP_TILE if ops.capturable and len(places) < len(slots) else ops.tile  # as the engine's steps have it
+        plan = ranges.plan(places, places, tile, ops.device)
         return partial(ops.attend, q[places], k[places], v[places], cache, plan, HEAD**-0.5)
 
     call(slots)()  # fills the cache

@@ -145,7 +145,7 @@ def _figures(contest: Contest, entry: Entry, row: Row, ceilings: Ceilings, separ
     """A sample's time is scaled to the whole job, and the fixed cost is added once."""
     runs, sample = row["runs"], entry.sample
     rates = [contest.items / (run["fixed_seconds"] + sample.scale * run["work_seconds"]) for run in runs]
-    figures = {"timed_items": sum(map(len, sample.batches)), "batch_size": max(map(len, sample.batches))}
+    figures: Row = {"timed_items": sum(map(len, sample.batches)), "batch_size": max(map(len, sample.batches))}
     figures |= {"scale": sample.scale, "items_per_second": median(rates), "spread": spread(rates)}
     if "operations" in row:
         rate = row["operations"] / median(run["work_seconds"] for run in runs)

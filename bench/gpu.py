@@ -105,7 +105,7 @@ def run(
             add_kernels(report, where, fastest_precision(where), ceilings, tiny)
         torch.cuda.empty_cache()
     # A process serves the contender of its name throughout, as starting one on a GPU takes longer than a workload.
-    with tempfile.TemporaryDirectory() as folder, Hosts(one_process=tiny) as hosts:
+    with tempfile.TemporaryDirectory() as folder, Hosts(one_process=where.type == "cpu") as hosts:
         contests = Contests(Path(folder), where, size * TINY_SIZE if tiny else size, tiny)
         for name in (name for name in names if name in WORKLOADS):
             contest = WORKLOADS[name](contests)

@@ -75,7 +75,7 @@ def check(name: str, batch: Batch, warm_up: Batch) -> dict[int, Answer]:
 
 def timed_run(name: str, batches: Sequence[Batch], device: torch.device) -> tuple[dict[str, Any], dict[int, Answer]]:
     """The meter's figures, with `fixed_seconds` and `work_seconds`, and the answers."""
-    contender, found = _hosted[name], {}
+    contender, found = _hosted[name], dict[int, Answer]()
 
     def work() -> None:
         for batch in batches:

@@ -23,6 +23,7 @@ class Pace:
 
 
 PACES = {"cpu": Pace(2800, 640, 6144, 32), "cuda": Pace(600_000, 32_768, 131_072, 256)}
+FEWEST_DECODED = 12  # rows in a batch; with fewer, a peer would mostly wait for its weights
 TRAINING_COST = 3  # forward passes
 
 
@@ -42,9 +43,10 @@ def sorted_sample(job: Prompts, size: float, cached: bool = True, passes: int = 
     skipped = job.shared if cached else 0
     extra = job.new_tokens + sum(len(ids) - 1 for ids in job.choice_ids)
     lengths = [len(ids) - skipped + extra for ids in job.ids]
-    rows = batch_size(job.device, lengths, skipped, bool(job.new_tokens))
-    rows = max(1, min(rows, round(PACES[job.device.type].run_tokens * len(lengths) / sum(lengths))) // passes)
-    return padded_sample(lengths, rows, size * PACES[job.device.type].run_tokens / passes)
+    rows, budget = batch_size(job.device, lengths, skipped, bool(job.new_tokens)), PACES[job.device.type].run_tokens
+    if job.new_tokens:  # one batch is all that a run has time for
+        rows = min(rows, max(FEWEST_DECODED, round(budget / passes * len(lengths) / sum(lengths))))
+    return padded_sample(lengths, rows, size * budget / passes)
 
 
 def prompting(job: Prompts, size: float) -> list[Entry]:

@@ -25,12 +25,11 @@ def save_random(family: str, folder: Path, tiny: bool) -> Path:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.for_model(family, **(TINY if tiny else {}))
+    config = transformers.AutoConfig.for_model(family, bos_token_id=0, eos_token_id=0, **(TINY if tiny else {}))
     words = {str(i) if i else "<end>": i for i in range(config.vocab_size)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<end>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder)
-    config.bos_token_id = config.eos_token_id = 0
     config.id2label = dict(enumerate(LABELS))
     kind = transformers.AutoModelForCausalLM if family == "gpt2" else transformers.AutoModelForSequenceClassification
     with torch.random.fork_rng([]):

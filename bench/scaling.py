@@ -33,7 +33,7 @@ from kshot.kernels.backends import choose_device, fastest_precision
 from kshot.kernels.plan import Ints
 
 SERIES = ("decoder, reuse", "decoder, no reuse", "encoder")
-BULK_TOKENS = {"cpu": 4000, "cuda": 400_000}  # computed in a bulk run, the shared prefix apart
+BULK_TOKENS = {"cpu": 3500, "cuda": 400_000}  # computed in a bulk run, the shared prefix apart
 SINGLE_TOKENS = {"cpu": 1500, "cuda": 100_000}  # and in all the single queries
 SINGLE_QUERIES = (5, 200)  # the fewest and the most
 REPEATS = 3
@@ -54,8 +54,8 @@ COLUMNS: Columns = {
 class Point:
     shots: int  # really used
     prefix_tokens: int
-    singles: list[Ints]
-    bulk: list[Ints]
+    singles: Sequence[Ints]
+    bulk: Sequence[Ints]
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,8 @@ class Series:
         drawn, reuse = Drawn("sst2", vocabulary, seed=1), self.name == SERIES[0]
         cost = sum(drawn.shape.query) / 2 + (0 if reuse else len(prefix))
         singles = int(np.clip(self.size * SINGLE_TOKENS[self.device.type] / cost, *SINGLE_QUERIES))
-        queries = drawn.examples(singles + scaled(round(BULK_TOKENS[self.device.type] / cost), self.size))
+        bulk = BULK_TOKENS[self.device.type] * (2 if reuse else 1) / cost  # more, to spread the prefix's cost
+        queries = drawn.examples(singles + scaled(round(bulk), self.size))
         prompts = [np.array(prefix + query, np.int32) for query in queries]
         for i, prompt in enumerate([] if reuse else prompts):
             prompt[0] = i % vocabulary
@@ -91,7 +92,9 @@ class Series:
 
     def pinned(self) -> Row:
         """All that must be the same for two machines' figures to be compared."""
-        tokens = b"".join(ids.astype("<i4").tobytes() for point in self.points() for ids in point.singles + point.bulk)
+        tokens = b"".join(
+            ids.astype("<i4").tobytes() for point in self.points() for ids in (*point.singles, *point.bulk)
+        )
         config = read_config(locate(self.model).transformers_config())
         shape = [config.family, config.layers, config.width, config.heads, config.kv_heads, config.context]
         return {"shape": shape, "tokens": hashlib.sha256(tokens).hexdigest()}

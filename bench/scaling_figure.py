@@ -8,6 +8,7 @@ from itertools import cycle
 from pathlib import Path
 
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from kshot.bench.report import Row
 from kshot.errors import KshotError
@@ -17,7 +18,7 @@ PANELS = {
     "cold_ms": "First query, empty cache (ms)",
     "median_ms": "Each later query (ms)",
     "items_per_second": "Bulk throughput (examples/s)",
-    "megabytes": "Peak memory (MB; on a GPU, allocated)",
+    "megabytes": "Peak memory (MB)",
 }
 
 
@@ -44,19 +45,24 @@ def draw_profiles(paths: Sequence[Path], out: Path) -> Path:
     profiles = read_profiles(paths)
     with print_style():
         figure, axes = panels(len(PANELS))
-        for number, (profile, colour) in enumerate(zip(profiles, cycle(COLOURS)), 1):
+        for number, (profile, dashes) in enumerate(zip(profiles, cycle(DASHES)), 1):
             machine = profile["hardware"]
             name = machine["name"] if machine["gpu"] else f"{machine['name']}, {machine['threads']} threads"
-            _draw(axes, profile["points"], f"{number}. {name}" if len(profiles) > 1 else name, colour)
+            _draw(axes, profile["points"], f"{number}. {name}" if len(profiles) > 1 else name, dashes)
         for ax, (key, title) in zip(axes, PANELS.items(), strict=True):
             ax.set(title=title, xlabel="Shots used")
-            ax.set(**({"ylim": (0, 1.1 * ax.get_ylim()[1])} if key == "megabytes" else {"yscale": "log"}))
+            if key == "megabytes":
+                ax.set_ylim(0, 1.1 * ax.get_ylim()[1])
+            else:
+                ax.set_yscale("log")
+                ax.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+                ax.yaxis.set_major_formatter("{x:,g}")
         legend(figure)
         return Chart(out.stem, "Scaling with shots", "", figure).write(out.parent)
 
 
-def _draw(axes: Sequence[Axes], points: Sequence[Row], machine: str, colour: str) -> None:
-    for series, dashes, marker in zip(dict.fromkeys(p["series"] for p in points), DASHES, MARKERS, strict=False):
+def _draw(axes: Sequence[Axes], points: Sequence[Row], machine: str, dashes: object) -> None:
+    for series, colour, marker in zip(dict.fromkeys(p["series"] for p in points), COLOURS, MARKERS, strict=False):
         rows = [
             point | {"megabytes": (point["allocated_bytes"] or point["resident_bytes"] or float("nan")) / 1e6}
             for point in points

@@ -34,11 +34,13 @@ class Drawn:
     """Draws from NumPy's legacy generator, whose stream is frozen across releases."""
 
     def __init__(self, task: str, vocabulary: int, seed: int = 0) -> None:
-        self.shape, self._vocabulary, self._random = SHAPES[task], vocabulary, np.random.RandomState(seed)
+        self.shape, self._vocabulary = SHAPES[task], vocabulary
+        # Apart, so that the lengths are the same for every vocabulary.
+        self._lengths, self._ids = np.random.RandomState([seed, 0]), np.random.RandomState([seed, 1])
 
     def _text(self, lengths: tuple[int, int]) -> list[int]:
-        length = self._random.randint(lengths[0], lengths[1] + 1)
-        return self._random.randint(LOWEST_ID, self._vocabulary, length).tolist()
+        length = self._lengths.randint(lengths[0], lengths[1] + 1)
+        return self._ids.randint(LOWEST_ID, self._vocabulary, length).tolist()
 
     def examples(self, count: int, sharing: bool = True) -> list[list[int]]:
         group = self.shape.group if sharing else 1
@@ -47,7 +49,7 @@ class Drawn:
 
     def prefix(self, shots: int, context: int) -> tuple[list[int], int]:
         """The demonstrations that leave room for the longest example, and how many those are."""
-        room, ids, used = context - self.shape.passage[1] - self.shape.query[1], [], 0
+        room, ids, used = context - self.shape.passage[1] - self.shape.query[1], list[int](), 0
         for example in self.examples(shots, sharing=False):
             if len(ids) + len(example) > room:
                 break

@@ -15,7 +15,7 @@ from kshot.bench.workloads import Workloads
 from kshot.kernels.backends import choose_device, fastest_precision
 
 SHOTS = 16
-EXAMPLES = 872
+EXAMPLES = 400
 TOLERANCE = 0.01
 
 

@@ -49,11 +49,12 @@ class Workloads:
     def _tasks(self) -> dict[str, Task]:
         return {}
 
-    def examples(self, name: str, count: int, split: str | None = None) -> tuple[Task, list[Example]]:
+    def examples(self, name: str, count: int | None = None, split: str | None = None) -> tuple[Task, list[Example]]:
         if name not in self._tasks:
             self._tasks[name] = load_task(name, self.data)
         task = self._tasks[name]
-        return task, list(limit(task.split(split or task.evaluation_splits[0]).examples, scaled(count, self.size)))
+        examples = task.split(split or task.evaluation_splits[0]).examples
+        return task, list(limit(examples, count and scaled(count, self.size)))
 
     def labels(self, name: str, count: int, shots: int = 0, template: str | None = None) -> Prompts:
         """If the longest prompt would not fit, every prompt loses the same last demonstrations."""
@@ -74,15 +75,15 @@ class Workloads:
 
     def separate_questions(self, count: int) -> Prompts:
         """One question on each passage, so that the prompts share nothing."""
-        task, examples = self.examples("squad_v2", 20 * count)
-        wording, passages = task.template("short"), list({example.group: example for example in examples}.values())
-        job = self._prompts([wording.prompt(example) for example in passages[: scaled(count, self.size)]])
+        task, examples = self.examples("squad_v2")
+        wording, passages = task.template("short"), {example.group: example for example in examples}.values()
+        job = self._prompts(self._typical([wording.prompt(example) for example in passages], count))
         return replace(job, new_tokens=NEW_TOKENS, stop=wording.stop)
 
     def sentences(self, count: int) -> Prompts:
         """Short prompts with no stop string, so that decoding is most of the work."""
-        texts = [example.fields["sentence"].strip(" .") for example in self.examples("sst2", count)[1]]
-        return replace(self._prompts(texts), new_tokens=NEW_TOKENS)
+        texts = [example.fields["sentence"].strip(" .") for example in self.examples("sst2")[1]]
+        return replace(self._prompts(self._typical(texts, count)), new_tokens=NEW_TOKENS)
 
     def windows(self, count: int) -> Prompts:
         """The opening of each article, as much as fills the context."""
@@ -109,6 +110,11 @@ class Workloads:
         labels = [int(bool(example.answers)) if example.label is None else example.label for example in examples]
         items = [replace(item, target=(label,)) for item, label in zip(items, labels, strict=True)]
         return Sequences(str(encoder), self.device, self.precision, items, texts)
+
+    def _typical(self, texts: list[str], count: int) -> list[str]:
+        """Those of middling length. A few of all lengths would pad a peer's batches more than the whole set does."""
+        order, count = self.tokens.count(texts).argsort(kind="stable"), scaled(count, self.size)
+        return [texts[i] for i in sorted(order[max(len(texts) - count, 0) // 2 :][:count])]
 
     def _prompts(self, texts: list[str], choices: Sequence[str] = (), prefixed: bool = False) -> Prompts:
         room = self.context - NEW_TOKENS * (not prefixed)
