@@ -23,7 +23,7 @@ typecheck: $(VENV)/.dev
 	mkdir -p build/typed/kshot
 	ln -sf $(abspath $(FOLDERS) $(wildcard kshot/*.py)) build/typed/kshot/
 	cd build/typed && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml -p kshot
-	cd build/typed && $(abspath $(BIN))/lint-imports --config $(CURDIR)/pyproject.toml --no-cache
+	cd build/typed && $(abspath $(BIN))/lint-imports --no-cache --no-logo $(CURDIR)/pyproject.toml
 
 # The C++ kernels' tests, on a separate build under AddressSanitizer and UBSan.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
