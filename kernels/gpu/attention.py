@@ -29,8 +29,10 @@ WIDE_TILE, NARROW_TILE = 64, 16
 def store_kernel(cache, k, v, slots, k_stride, v_stride, width):
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
+    if slot < 0:
+        return
     columns = tl.program_id(1) * STORE_BLOCK + tl.arange(0, STORE_BLOCK)
-    inside = (columns < width) & (slot >= 0)
+    inside = columns < width
     cache += slot * 2 * width + columns
     tl.store(cache, tl.load(k + token * k_stride + columns, inside), inside)
     tl.store(cache + width, tl.load(v + token * v_stride + columns, inside), inside)
