@@ -62,6 +62,11 @@ class GivenLogits(TorchOps):
         return hidden[:, start:stop].float()
 
 
+def cache_name(model: Any) -> str:
+    """What a transformers model calls its KV cache, in arguments and outputs. That depends on the release."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 class TransformersModel:
     """The slow path, and its own `Runner`: one sequence at a time, in fp32."""
 
@@ -73,6 +78,7 @@ class TransformersModel:
         self.vocabulary = Vocabulary(torch.empty(self.size, 0), None, torch.empty(0))
         self.computed = 0
         self._trims = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._cache_name = cache_name(model)
 
     def runner(self, ops: TorchOps, budget: Budget) -> Runner:
         return TransformersModel(self.model)
@@ -99,11 +105,10 @@ class TransformersModel:
 
     def _forward(self, ids: list[int], read: int, cache: Any = None) -> tuple[Tensor, Any]:
         self.computed += len(ids)
-        options = ({"logits_to_keep": read} if self._trims else {}) | (
-            {} if cache is None else {"past_key_values": cache}
-        )
+        options = {"logits_to_keep": read} if self._trims else {}
+        options |= {} if cache is None else {self._cache_name: cache}
         output = self.model(torch.tensor([ids], device=self.ops.device), use_cache=True, **options)
-        return output.logits[0, -read:], output.get("past_key_values")
+        return output.logits[0, -read:], output.get(self._cache_name)
 
 
 def load_model(

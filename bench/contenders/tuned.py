@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from kshot.bench.contenders import Contender
 from kshot.bench.jobs import Answer, Batch, Job, Prompts, Sequences, answers
+from kshot.engine.models import cache_name
 from kshot.engine.training.recipe import Recipe
 from kshot.kernels.backends import DTYPES
 
@@ -55,8 +55,7 @@ class Prompting(Contender):
     def __init__(self, job: Prompts, cached: bool = True) -> None:
         self.job, self.shared = job, job.shared if cached else 0
         self.model = load(transformers.AutoModelForCausalLM, job, job.dtype)
-        renamed = "cache" in inspect.signature(self.model.base_model.forward).parameters  # in newer releases
-        self._cache_name = "cache" if renamed else "past_key_values"
+        self._cache_name = cache_name(self.model.base_model)
         if job.new_tokens:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
             self.ends = ending_tokens(self.tokenizer, job.stop)
