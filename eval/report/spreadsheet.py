@@ -19,8 +19,13 @@ def as_text(value: object) -> object:
     return value
 
 
+def _field(value: object) -> object:
+    """A model can generate NUL, which spreadsheets drop and Python 3.10's csv refuses."""
+    return as_text(value.replace("\0", "\ufffd") if isinstance(value, str) else value)
+
+
 def csv_text(frame: pd.DataFrame, separator: str = ",", header: bool = True) -> str:
-    safe = frame.astype(object).map(as_text).rename(columns=as_text)
+    safe = frame.astype(object).map(_field).rename(columns=_field)
     # With CRLF as the line end, the writer quotes a field that holds either character.
     return safe.to_csv(sep=separator, header=header, index=False, lineterminator="\r\n")
 
