@@ -7,13 +7,12 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import psutil
-
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
 KEEPING = {M_TRIM_THRESHOLD: -1, M_MMAP_MAX: 0}
 # Setting anything ends glibc's own adjustment of its thresholds. These are the values at which that stops.
 USUAL = {M_TRIM_THRESHOLD: 64 << 20, M_MMAP_THRESHOLD: 32 << 20, M_MMAP_MAX: 65536}
-SLACK = 4 / 3  # how far resident memory may creep past what a step needs
+CAPPED = {M_MMAP_THRESHOLD: 256 << 10, M_MMAP_MAX: 65536}  # glibc maps a block only if the heap has no room for it
+GROWING_STEPS = 3
 
 
 def trim_heap() -> None:
@@ -27,7 +26,7 @@ class Heap:
 
     def __init__(self) -> None:
         self._libc: ctypes.CDLL | None = None  # while keeping
-        self._ceiling = 0.0  # bytes
+        self._steps = 0
 
     @contextmanager
     def keeping(self) -> Iterator[None]:
@@ -43,15 +42,11 @@ class Heap:
             for setting in USUAL.items():
                 libc.mallopt(*setting)
             trim_heap()
-            self._libc, self._ceiling = None, 0.0
+            self._libc, self._steps = None, 0
 
-    def tidy(self) -> None:
-        """For after each step. Batches of varying size fragment the heap, so now and then its free pages go back."""
-        if self._libc is None:
-            return
-        resident = psutil.Process().memory_info().rss
-        if not self._ceiling:
-            self._ceiling = SLACK * resident
-        elif resident > self._ceiling:
-            trim_heap()
-            self._ceiling = 0.0
+    def after_step(self) -> None:
+        """Batches of varying size would fragment the heap without end, so it grows only in the first few steps."""
+        self._steps += 1
+        if self._libc and self._steps == GROWING_STEPS:
+            for setting in CAPPED.items():
+                self._libc.mallopt(*setting)

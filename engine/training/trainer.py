@@ -78,7 +78,7 @@ class Trainer:
         self.scaler.step(self.optimiser)  # in fp16, skips a step whose gradients overflowed
         self.scaler.update()
         self.optimiser.zero_grad()
-        self._heap.tidy()
+        self._heap.after_step()
         self.done += 1
         return mean
 
