@@ -32,14 +32,14 @@ class History:
     items: int = 0  # learnt from, repeats included
     seconds: float = 0.0
 
-    def record(self, step: int, validation: tuple[float, float] | None) -> bool:
-        """Adds a point, and says whether it is the best: the highest score, then the lowest loss, then the latest."""
+    def record(self, step: int, validation: tuple[float, float] | None, by_score: bool = True) -> bool:
+        """Adds a point, and says whether it is the best: the highest score if `by_score`, then the lowest loss."""
         loss, score = validation or (None, None)
-        ranks = [(point["validation_score"], -point["validation_loss"]) for point in self.curve if validation]
+        ranks = [(by_score * p["validation_score"], -p["validation_loss"]) for p in self.curve if validation]
         train_loss = sum(self.losses) / len(self.losses)
         self.curve.append({"step": step, "train_loss": train_loss, "validation_loss": loss, "validation_score": score})
         self.losses = []
-        best = validation is None or all((validation[1], -validation[0]) >= rank for rank in ranks)
+        best = validation is None or all((by_score * validation[1], -validation[0]) >= rank for rank in ranks)
         self.best_step, self.stale = (step, 0) if best else (self.best_step, self.stale + 1)
         return best
 
@@ -63,6 +63,8 @@ def fit(
     if resumed := trainer.done:
         logging.getLogger(__name__).info("resuming from step %d of %d", resumed, trainer.steps)
     validations = recipe.validation_steps(trainer.steps)
+    # A span model that has learnt only to abstain gets more windows wholly right than one that is learning to answer.
+    by_score = not any(len(item.target) > 1 for item in held_out)
     saved, saving = time.perf_counter(), 0.0
     origin = saved - history.seconds
     with trainer.running():
@@ -73,7 +75,8 @@ def fit(
             history.items += len(batch)
             status(f"step {trainer.done} of {trainer.steps}, loss {sum(history.losses) / len(history.losses):.3f}")
             validating = trainer.done in validations
-            best = validating and history.record(trainer.done, trainer.validate(held_out) if held_out else None)
+            validation = trainer.validate(held_out) if validating and held_out else None
+            best = validating and history.record(trainer.done, validation, by_score)
             if best and trainer.rank == 0:
                 learner.save(folder / BEST)  # first: a run killed before the state is saved comes here again
             now = time.perf_counter()

@@ -109,6 +109,14 @@ def test_early_stopping_keeps_the_best_checkpoint(learner, tiny_model, tmp_path)
     assert fit(learner(), ITEMS[:8], contrary, replace(recipe, min_steps=20), tmp_path / "long")["steps"] == 20
 
 
+@pytest.mark.parametrize(("labels", "target", "best_step"), [(LABELS, (0,), 1), ((), (0, 0), 2)])
+def test_labels_are_chosen_by_accuracy_and_spans_by_loss(learner, labels, target, best_step, tmp_path, monkeypatch):
+    validations = iter([(3.0, 0.30), (2.0, 0.28)])  # as a span model that first learns to abstain, then to answer
+    monkeypatch.setattr(Trainer, "validate", lambda *_: next(validations))
+    items = [replace(item, target=target) for item in ITEMS[:8]]
+    assert fit(learner(labels=labels), items, items, RECIPE, tmp_path)["best_step"] == best_step
+
+
 def test_without_held_out_rows_the_last_checkpoint_is_kept(learner, tmp_path):
     assert fit(learner(), ITEMS[:8], [], RECIPE, tmp_path)["best_step"] == 2
 
