@@ -145,7 +145,7 @@ class TreeRunner:
             room = len(live) < width and self.cache.working_pages() + len(live) * row_pages < pages
             if started < len(rows) and (room or not live):
                 places, hidden = self._prefill(walk, targets)
-                reached = int(np.searchsorted(prompt_ends, places.max(initial=-1), side="right"))
+                reached = int(np.searchsorted(prompt_ends, places[-1], side="right")) if len(places) else started
                 for begin in range(started, reached, self.budget.tokens):
                     joining = slice(begin, min(begin + self.budget.tokens, reached))
                     (index,) = upload([np.searchsorted(places, prompt_ends[joining])], self.ops.device)

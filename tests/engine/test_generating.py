@@ -22,6 +22,23 @@ def test_greedy_output_equals_transformers_for_each_prompt_alone(engine, tiny_mo
         assert output.logprob == pytest.approx(expected, abs=5e-3)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_random_trees_decode_as_each_prompt_alone(engine, seed):
+    """Branches run over several chunks, so some chunks end no prompt. A second call meets the kept prefixes."""
+    random, prompts = np.random.default_rng(seed), [[5]]
+    for _ in range(10):
+        stem = prompts[random.integers(len(prompts))][: random.integers(40)]
+        prompts.append(stem + random.integers(5, 50, random.integers(1, 40)).tolist())
+    alone = [engine.generate([prompt], 4, choices=[[[7, 8]]])[0] for prompt in prompts]
+    executor = engine.executor
+    executor.first_budget = dataclasses.replace(executor.budget, tokens=3 + 2 * seed, rows=1 + seed % 4)
+    engine.reset()
+    for _ in range(2):
+        outputs = engine.generate(prompts, 4, choices=[[[7, 8]]] * len(prompts))
+        assert [output.tokens for output in outputs] == [output.tokens for output in alone]
+        assert_allclose([o.choice_logprobs for o in outputs], [o.choice_logprobs for o in alone], atol=5e-3)
+
+
 def test_rows_stop_where_they_would_alone(engine):
     free = engine.generate(PROMPTS, 24, temperature=1.0)
     texts = [output.text for output in free]
