@@ -57,7 +57,9 @@ def test_the_demo_runs_beside_a_users_own_modules(scripts, sources, source, tiny
     assert Path(path).is_relative_to(scripts.parent)
     assert (native, entry_point) == (str(bool(instruction_sets())), "kshot")
     # The wheel runs the real demo. The others differ only in how they were built, so tiny models serve.
-    models = [] if source == "wheel" else ["--decoder", tiny_model(), "--encoder", tiny_model("bert")]
+    models = (
+        [] if source == "wheel" else ["--decoder", tiny_model(num_hidden_layers=6), "--encoder", tiny_model("bert")]
+    )
     run(scripts / "kshot", "eval", "demo", "--out", "demo", *models, cwd=tmp_path)
     assert json.loads((tmp_path / "demo" / "results.json").read_text())["cells"]
     assert (tmp_path / "demo" / "report.html").is_file()
