@@ -32,14 +32,17 @@ class History:
     items: int = 0  # learnt from, repeats included
     seconds: float = 0.0
 
-    def record(self, step: int, validation: tuple[float, float] | None, by_score: bool = True) -> bool:
-        """Adds a point, and says whether it is the best: the highest score if `by_score`, then the lowest loss."""
+    def record(self, step: int, validation: tuple[float, float] | None, by_score: bool) -> bool:
+        """Adds a point, and says whether it is the best: by score if `by_score`, then by loss, then the latest."""
+
+        def rank(point: dict[str, Any]) -> tuple[float, float]:
+            return point["validation_score"] if by_score else 0.0, -point["validation_loss"]
+
         loss, score = validation or (None, None)
-        ranks = [(by_score * p["validation_score"], -p["validation_loss"]) for p in self.curve if validation]
         train_loss = sum(self.losses) / len(self.losses)
         self.curve.append({"step": step, "train_loss": train_loss, "validation_loss": loss, "validation_score": score})
         self.losses = []
-        best = validation is None or all((by_score * validation[1], -validation[0]) >= rank for rank in ranks)
+        best = validation is None or rank(self.curve[-1]) == max(map(rank, self.curve))
         self.best_step, self.stale = (step, 0) if best else (self.best_step, self.stale + 1)
         return best
 
