@@ -14,7 +14,6 @@ from torch import Tensor
 
 from kshot.engine.graphs import STEP_TILE
 from kshot.kernels.layers import Activation, Linear, Norm, Vocabulary
-from kshot.kernels.native import NativeOps
 from kshot.kernels.plan import PAGE, Ints, Ranges, upload
 from kshot.kernels.twins import TorchOps, product
 
@@ -58,7 +57,7 @@ class Inputs:
 
     def __init__(self, ops: TorchOps, shapes: Shapes) -> None:
         self.ops, self.shapes, self._generator = ops, shapes, torch.Generator(ops.device).manual_seed(0)
-        self.stored = 2 if isinstance(ops, NativeOps) else ops.dtype.itemsize  # bytes for a weight, key or value
+        self.stored = 2 if ops.rounds else 4  # bytes for a weight, key or value
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self.ops.device)

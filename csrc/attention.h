@@ -1,55 +1,70 @@
-// Attention over the prefix tree, on an int16 KV cache. Both products run on the register tile, and softmax is
-// online, in fp32, over groups of pages.
+// Attention over the prefix tree, on a paged KV cache. Both products run on the register tile, and softmax is online,
+// in fp32, over groups of pages.
 
-constexpr int GROUP = 8;                      // pages whose attention weights share a scale
-constexpr int PAGE_VECTORS = PAGE / LANES;    // vectors that cover a page's slots
-constexpr int TILE_PAGES = PANEL / PAGE;      // pages that a register tile covers
-constexpr float HEAVIEST = 65535 - GROUP * PAGE;  // weights that sum to this, rounded up, times 32,767 fit an int32
+constexpr int GROUP = 8;                    // pages whose attention weights share a scale
+constexpr int PAGE_VECTORS = PAGE / LANES;  // vectors that cover a page's slots
+constexpr int TILE_PAGES = PANEL / PAGE;    // pages that a register tile covers
+constexpr int PAGE_STEPS = PAGE / PER_WORD;
 
-// One head's page is keys [width / 2][PAGE], paired along the head; values [PAGE / 2][width], paired across slots;
-// then a scale for each key, and one for each value.
+// One head's page is keys [width / PER_WORD][PAGE], with words along the head; values [PAGE_STEPS][width], with words
+// across slots; then a scale for each key, and one for each value.
 struct PageLayout {
     int width;
     explicit PageLayout(Index dim) : width(ceil_div(dim, PANEL) * PANEL) {}
-    int values_at() const { return width * PAGE / 2; }
-    int key_scales_at() const { return width * PAGE; }
+    int values_at() const { return width * PAGE_STEPS; }
+    int key_scales_at() const { return 2 * values_at(); }
     int value_scales_at() const { return key_scales_at() + PAGE; }
     int words() const { return value_scales_at() + PAGE; }
 };
 
 inline Index page_words(Index dim) { return PageLayout(dim).words(); }
 
+// Stores one head's keys and values for COUNT rows, in neighbouring slots of a page.
+template <int COUNT>
+INLINE void store_slots(const Heads& k, const Heads& v, Index first, Index head, Word* page, int slot) {
+    const int dim = k.dim, steps = ceil_div(dim, PER_WORD);
+    const PageLayout layout(dim);
+    alignas(64) Word keys[COUNT][RUN_WORDS];
+    for (int r = 0; r < COUNT; ++r) {
+        fetch(k.at(first + r, head + 1), dim);
+        fetch(v.at(first + r, head + 1), dim);
+        if (steps % LANES) store(keys[r] + steps / LANES * LANES, Ints{});
+        store(page + layout.key_scales_at() + slot + r, encode_run(k.at(first + r, head), dim, keys[r]));
+    }
+    if constexpr (COUNT == LANES)
+        for (int i = 0; i < steps; i += LANES) transpose(keys[0] + i, RUN_WORDS, page + i * PAGE + slot, PAGE);
+    else
+        for (int i = 0; i < steps; ++i) page[i * PAGE + slot] = keys[0][i];
+
+    for (int r = 0; r < COUNT; ++r, ++slot) {
+        const float* value = v.at(first + r, head);
+        Floats peaks = splat(TINY), poison = {};  // NaN if any element is not finite
+        for (int i = 0; i < dim; i += LANES) {
+            peaks = max(abs(load(value, i, dim)), peaks);
+            poison += load(value, i, dim) * 0.0f;
+        }
+        const float scale = value_scale(max_of(peaks)), factor = 1 / scale;
+        Word* words = page + layout.values_at() + slot / PER_WORD * layout.width;
+        for (int i = 0; i < dim; i += LANES) encode_beside(words + i, slot % PER_WORD, load(value, i, dim) * factor);
+        store(page + layout.value_scales_at() + slot, bits_of(poison != poison) ? NAN : scale);
+    }
+}
+
 inline void store_kv(const Heads& k, const Heads& v, const std::int32_t* slots, const Cache& cache, int threads) {
-    const PageLayout layout(k.dim);
-    const int dim = k.dim;
 #pragma omp parallel num_threads(threads) if (k.rows > 4)
     {
-        // Two slots share each word of values, so a head belongs to one thread.
+        // Slots may share a word of values, so a head belongs to one thread.
         const Index thread = omp_get_thread_num(), team = omp_get_num_threads();
-        for (Index row = 0; row < k.rows; ++row)
+        for (Index row = 0; row < k.rows;) {
+            bool together = row + LANES <= k.rows && slots[row] % LANES == 0;
+            for (int i = 1; together && i < LANES; ++i) together = slots[row + i] == slots[row] + i;
             for (Index head = k.heads * thread / team; head < k.heads * (thread + 1) / team; ++head) {
                 Word* page = cache.at(slots[row] / PAGE, head);
-                const int slot = slots[row] % PAGE, shift = slot % 2 * 16;
-                fetch(k.at(row + 2, head), dim);
-                fetch(v.at(row + 2, head), dim);
-                alignas(64) Word key[RUN_WORDS];
-                store(page + layout.key_scales_at() + slot, quantise_run(k.at(row, head), dim, key));
-                for (int i = 0; i < (dim + 1) / 2; ++i) page[i * PAGE + slot] = key[i];
-
-                const float* value = v.at(row, head);
-                Floats peaks = splat(TINY);
-                for (int i = 0; i < dim; i += LANES) peaks = max(abs(load(value, i, dim)), peaks);
-                const float scale = max_of(peaks) * (1 / LARGEST), factor = 1 / scale;
-                Word* pairs = page + layout.values_at() + slot / 2 * layout.width;
-                Floats poison = {};  // NaN if any value is not finite
-                for (int i = 0; i < dim; i += LANES) {
-                    const Floats x = load(value, i, dim);
-                    poison += x * 0.0f;
-                    const Bits other = load<Bits>(pairs + i) & (0xffff0000u >> shift);
-                    store(pairs + i, other | (Bits(nearest(x * factor)) & 0xffff) << shift);
-                }
-                store(page + layout.value_scales_at() + slot, scale + sum_of(poison));
+                if (together) store_slots<LANES>(k, v, row, head, page, slots[row] % PAGE);
+                else store_slots<1>(k, v, row, head, page, slots[row] % PAGE);
             }
+            row += together ? LANES : 1;
+        }
     }
 }
 
@@ -62,98 +77,134 @@ struct Sight {
 struct Attention {
     alignas(64) Word queries[TILE][RUN_WORDS];
     Floats mixed[TILE][RUN / LANES], total[TILE];  // both relative to 2^top
-    float scales[TILE], top[TILE];
+    float scales[TILE], top[TILE];                 // a product times its scale is a logit in base 2
 };
 
-using Logits = Floats[GROUP * PAGE_VECTORS];
-
-// Turns one query's logits (base 2, -infinity where hidden) into int16 weights on the stored values. Gives their scale.
-INLINE float weigh(Attention& state, int row, Logits& logits, Floats peak, const Word* const* pages, int count,
-                   const PageLayout& layout, Word* weights) {
-    const float top = std::max(state.top[row], max_of(peak));
-    if (top > state.top[row]) {
-        const Floats fade = exp2(splat(state.top[row] - top));
-        state.total[row] *= fade;
-        for (int i = 0; i < layout.width / LANES; ++i) state.mixed[row][i] *= fade;
-        state.top[row] = top;
-    }
-    Floats total = state.total[row], sum = {}, largest = splat(TINY);
-    for (int i = 0; i < count * PAGE_VECTORS; ++i) {
-        const Ints hidden = logits[i] == -INF;
-        const Floats p = exp2(logits[i] - top);
-        const Floats scales = load(pages[i / PAGE_VECTORS] + layout.value_scales_at() + i % PAGE_VECTORS * LANES);
-        total += p;
-        logits[i] = hidden ? Floats{} : p * scales;
-        sum += logits[i];
-        largest = max(logits[i], largest);
-    }
-    state.total[row] = total;
-    const float scale = std::max(sum_of(sum) * (1 / HEAVIEST), max_of(largest) * (1 / LARGEST)), factor = 1 / scale;
-    for (int i = 0; i < count * PAGE_VECTORS; ++i) store_int16(weights + i * LANES / 2, nearest(logits[i] * factor));
-    return scale;
-}
-
-// Adds `count` pages for the queries from `first` on. `pages` goes on for another GROUP, which are fetched meanwhile.
+// What a group of pages is to some neighbouring queries of a tile.
 template <int ROWS>
-__attribute__((noinline)) void attend_group(Attention& state, int first, const Word* const* pages, const Sight* sights,
-                                            int count, int dim) {
-    const PageLayout layout(dim);
-    constexpr bool shared = ROWS == TILE;  // then the pages are in the L2 cache, and otherwise in memory
-    Logits logits[ROWS];
+struct Group {
+    static constexpr bool FETCHES = ROWS < TILE;  // pages that few queries see are seldom in a cache
+
+    Attention& state;
+    int first;                 // query
+    const Word* const* pages;  // `count` of them, then as many that come next, which are fetched meanwhile
+    int count;
+    PageLayout layout;
+
+    Floats products[ROWS][GROUP * PAGE_VECTORS];  // -infinity where hidden
     Floats peaks[ROWS];
-    UNROLL for (int r = 0; r < ROWS; ++r) peaks[r] = splat(LOWEST);
-    for (int start = 0; start < count; start += TILE_PAGES) {
-        Ints sums[ROWS][VECTORS] = {};
-        const Word* keys[VECTORS];
-        UNROLL for (int v = 0; v < VECTORS; ++v)
-            keys[v] = pages[std::min(start + v / PAGE_VECTORS, count - 1)] + v % PAGE_VECTORS * LANES;
-        add_products(sums, state.queries[first], keys, PAGE, (dim + 1) / 2, [&](int step) {
-            if (!shared)
-                UNROLL for (int v = 0; v < VECTORS; v += PAGE_VECTORS)
-                    __builtin_prefetch(keys[v] + layout.values_at() + step * PAGE, 0, 2);
-        });
-        UNROLL for (int v = 0; v < VECTORS; ++v) {
-            const Sight& sight = sights[std::min(start + v / PAGE_VECTORS, count - 1)];
-            const Floats scales = load(keys[v] + layout.key_scales_at());
-            UNROLL for (int r = 0; r < ROWS; ++r) {
-                const Floats seen = to_float(sums[r][v]) * scales * state.scales[first + r];
-                const Floats logit = where(sight.rows[first + r] >> v % PAGE_VECTORS * LANES, seen, splat(-INF));
-                logits[r][start * PAGE_VECTORS + v] = logit;
-                peaks[r] = max(logit, peaks[r]);
+    alignas(64) Word weights[ROWS][GROUP * PAGE_STEPS];
+    Floats fades, scales;  // as `reduce_each` lays rows out: the factors on what was mixed before, and on `weights`
+
+    Group(Attention& state, int first, const Word* const* pages, int count, int dim)
+        : state(state), first(first), pages(pages), count(count), layout(dim) {}
+
+    INLINE void match(const Sight* sights, int steps) {
+        UNROLL for (int r = 0; r < ROWS; ++r) peaks[r] = splat(-INF);
+        for (int start = 0; start < count; start += TILE_PAGES) {
+            Words sums[ROWS][VECTORS] = {};
+            const Word* keys[VECTORS];
+            UNROLL for (int v = 0; v < VECTORS; ++v)
+                keys[v] = pages[std::min(start + v / PAGE_VECTORS, count - 1)] + v % PAGE_VECTORS * LANES;
+            const int values_at = layout.values_at();
+            add_products(sums, state.queries[first], RUN_WORDS, keys, PAGE, steps, [&](int step) {
+                if (FETCHES)
+                    UNROLL for (int v = 0; v < VECTORS; v += PAGE_VECTORS)
+                        __builtin_prefetch(keys[v] + values_at + step * PAGE, 0, 2);
+            });
+            UNROLL for (int v = 0; v < VECTORS; ++v) {
+                const Sight& sight = sights[std::min(start + v / PAGE_VECTORS, count - 1)];
+                const Floats key_scales = load(keys[v] + layout.key_scales_at());
+                UNROLL for (int r = 0; r < ROWS; ++r) {
+                    const unsigned seen = sight.rows[first + r] >> v % PAGE_VECTORS * LANES;
+                    const Floats product = where(seen, to_float(sums[r][v]) * key_scales, splat(-INF));
+                    products[r][start * PAGE_VECTORS + v] = product;
+                    peaks[r] = max(product, peaks[r]);
+                }
             }
         }
     }
 
-    alignas(64) Word weights[ROWS][RUN_WORDS];
-    float scales[ROWS];
-    for (int r = 0; r < ROWS; ++r) scales[r] = weigh(state, first + r, logits[r], peaks[r], pages, count, layout, weights[r]);
-
-    for (int column = 0; column < layout.width; column += PANEL) {
-        Ints sums[ROWS][VECTORS] = {};
-        for (int page = 0; page < count; ++page) {
-            const Word* values[VECTORS];
-            UNROLL for (int v = 0; v < VECTORS; ++v) values[v] = pages[page] + layout.values_at() + column + v * LANES;
-            const Word* upcoming = pages[page + GROUP] + column * PAGE / 2;
-            add_products(sums, weights[0] + page * PAGE / 2, values, layout.width, PAGE / 2, [&](int step) {
-                if (!shared)
-                    UNROLL for (int i = 0; i < PANEL; i += 16) __builtin_prefetch(upcoming + step * PANEL + i, 0, 2);
-            });
+    // Turns the products into weights on the stored values. Rows are reduced together, so that none waits for another.
+    INLINE void weigh() {
+        const Floats best = maxima_of(peaks);
+        Floats totals[ROWS], sums[ROWS], largest[ROWS], rises = {};
+        float tops[ROWS], steepness[ROWS];
+        UNROLL for (int r = 0; r < ROWS; ++r) {
+            steepness[r] = state.scales[first + r];
+            tops[r] = std::max(state.top[first + r], best[r * SPREAD] * steepness[r]);
+            rises = where(1u << r * SPREAD, splat(state.top[first + r] - tops[r]), rises);
+            state.top[first + r] = tops[r];
+        }
+        fades = exp2(rises);
+        UNROLL for (int r = 0; r < ROWS; ++r) totals[r] = sums[r] = Floats{}, largest[r] = splat(TINY);
+        for (int i = 0; i < count * PAGE_VECTORS; ++i) {
+            const Word* page = pages[i / PAGE_VECTORS];
+            const Floats value_scales = load(page + layout.value_scales_at() + i % PAGE_VECTORS * LANES);
+            UNROLL for (int r = 0; r < ROWS; ++r) {
+                const Floats p = exp2(products[r][i] * steepness[r] - tops[r]);
+                const Floats weight = products[r][i] == -INF ? Floats{} : p * value_scales;
+                products[r][i] = weight;
+                totals[r] += p;
+                sums[r] += weight;
+                largest[r] = max(weight, largest[r]);
+            }
         }
         UNROLL for (int r = 0; r < ROWS; ++r)
-            UNROLL for (int v = 0; v < VECTORS; ++v)
-                state.mixed[first + r][column / LANES + v] += to_float(sums[r][v]) * scales[r];
+            state.total[first + r] = state.total[first + r] * fades[r * SPREAD] + totals[r];
+        scales = weight_scale(sums_of(sums), maxima_of(largest), GROUP * PAGE);
+        const Floats factors = 1.0f / scales;
+        for (int i = 0; i < count * PAGE_VECTORS; ++i)
+            UNROLL for (int r = 0; r < ROWS; ++r)
+                encode(weights[r] + i * LANES / PER_WORD, products[r][i] * factors[r * SPREAD]);
     }
+
+    INLINE void mix() {
+        for (int column = 0; column < layout.width; column += PANEL) {
+            Words sums[ROWS][VECTORS] = {};
+            for (int page = 0; page < count; ++page) {
+                const Word* values[VECTORS];
+                UNROLL for (int v = 0; v < VECTORS; ++v)
+                    values[v] = pages[page] + layout.values_at() + column + v * LANES;
+                const Word *upcoming = pages[page + count], *factors = weights[0] + page * PAGE_STEPS;
+                if (FETCHES)
+                    for (int i = 0; i < 2; ++i) __builtin_prefetch(upcoming + layout.key_scales_at() + i * PAGE, 0, 2);
+                add_products(sums, factors, GROUP * PAGE_STEPS, values, layout.width, PAGE_STEPS, [&](int step) {
+                    if (FETCHES)
+                        UNROLL for (int i = 0; i < PANEL; i += 16)
+                            __builtin_prefetch(upcoming + column * PAGE_STEPS + step * PANEL + i, 0, 2);
+                });
+            }
+            UNROLL for (int r = 0; r < ROWS; ++r)
+                UNROLL for (int v = 0; v < VECTORS; ++v) {
+                    Floats& mixed = state.mixed[first + r][column / LANES + v];
+                    mixed = mixed * fades[r * SPREAD] + to_float(sums[r][v]) * scales[r * SPREAD];
+                }
+        }
+    }
+};
+
+template <int ROWS>
+__attribute__((noinline)) void attend_group(Attention& state, int first, const Word* const* pages, const Sight* sights,
+                                            int count, int dim) {
+    Group<ROWS> group(state, first, pages, count, dim);
+    group.match(sights, ceil_div(dim, PER_WORD));
+    group.weigh();
+    group.mix();
 }
 
 inline void attend_tile(const Heads& q, Index tile, Index head, const Cache& cache, const Plan& plan,
                         const Sight* sights, float scale, const Heads& out) {
     const int rows = std::min<Index>(TILE, q.rows - tile * TILE), dim = q.dim;
     const Index kv_head = head / (q.heads / cache.heads), end = plan.offsets[tile + 1];
+    const Index last = plan.offsets[ceil_div(q.rows, TILE)] - 1;
     Attention state;
     for (int r = 0; r < rows; ++r) {
         fetch(q.at((tile + 1) * TILE + r, head), dim);
         fetch(out.at(tile * TILE + r, head), dim);
-        state.scales[r] = quantise_run(q.at(tile * TILE + r, head), dim, state.queries[r]) * scale * LOG2E;
+        // Above 0, so that a hidden key's -infinity stays that.
+        const float unit = encode_run(q.at(tile * TILE + r, head), dim, state.queries[r]);
+        state.scales[r] = std::max(unit * scale * LOG2E, TINY);
         state.top[r] = LOWEST;
         state.total[r] = Floats{};
         for (int i = 0; i < PageLayout(dim).width / LANES; ++i) state.mixed[r][i] = Floats{};
@@ -161,18 +212,20 @@ inline void attend_tile(const Heads& q, Index tile, Index head, const Cache& cac
     for (Index start = plan.offsets[tile]; start < end; start += GROUP) {
         const int count = std::min<Index>(GROUP, end - start);
         const Word* pages[2 * GROUP];
-        for (int i = 0; i < 2 * GROUP; ++i) pages[i] = cache.at(plan.pages[std::min(start + i, end - 1)], kv_head);
+        for (int i = 0; i < 2 * count; ++i) pages[i] = cache.at(plan.pages[std::min(start + i, last)], kv_head);
         // While decoding, most pages belong to one row: the others are left out.
         unsigned seeing = 0;
         for (int i = 0; i < count; ++i)
             for (int r = 0; r < TILE; ++r) seeing |= (sights[start + i].rows[r] != 0) << r;
         if (!seeing) continue;
         const int first = __builtin_ctz(seeing), stop = 32 - __builtin_clz(seeing);
-        with_rows(stop - first, [&](auto ROWS) { attend_group<ROWS>(state, first, pages, sights + start, count, dim); });
+        with_rows(stop - first,
+                  [&](auto ROWS) { attend_group<ROWS>(state, first, pages, sights + start, count, dim); });
     }
     for (int r = 0; r < rows; ++r) {
         const float unit = 1 / sum_of(state.total[r]);
-        for (int i = 0; i < dim; i += LANES) store(out.at(tile * TILE + r, head), i, dim, state.mixed[r][i / LANES] * unit);
+        for (int i = 0; i < dim; i += LANES)
+            store(out.at(tile * TILE + r, head), i, dim, state.mixed[r][i / LANES] * unit);
     }
 }
 

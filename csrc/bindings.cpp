@@ -37,45 +37,57 @@ auto run(Kernel kernel, int threads, const Arguments&... arguments) {
     return kernel(arguments..., threads);
 }
 
-class Binding {
-public:
-    explicit Binding(const std::string& name) : kernels(name == "avx2" ? avx2::kernels : avx512::kernels) {
-        const auto names = instruction_sets();
-        require(std::count(names.begin(), names.end(), name), name.c_str(), "is not available on this processor");
-    }
+const Kernels& kernels_for(const std::string& name, const std::string& format) {
+    const auto names = instruction_sets();
+    require(std::count(names.begin(), names.end(), name), name.c_str(), "is not available on this processor");
+    require(format == "int16" || format == "fp32", "format", "is unknown");
+    if (name == "avx2") return format == "int16" ? avx2::int16::kernels : avx2::fp32::kernels;
+    return format == "int16" ? avx512::int16::kernels : avx512::fp32::kernels;
+}
 
-    Packed pack(const Array& weight, const MaybeArray& bias, const MaybeArray& balance, bool gated, int threads) const {
+// Checked weights, with the arrays that they point into.
+struct Layer {
+    Layer(const Array& weight, const MaybeArray& bias, const MaybeArray& balance, bool gated)
+        : arrays{weight, bias, balance} {
         const Matrix w = (balance ? matrix : factor)(weight, "weight", ANY, ANY);
         require(w.rows > 0 && !(gated && w.rows % 2), "weight", "has the wrong shape");
-        const Balance by = balance ? balance_of(*balance, w.cols) : Balance{};
-        return run(kernels.pack, threads, Weights{w, optional_vector(bias, "bias", w.rows), by, gated});
+        weights = {w, optional_vector(bias, "bias", w.rows), balance ? balance_of(*balance, w.cols) : Balance{}, gated};
+    }
+    MaybeArray arrays[3];
+    Weights weights;
+    std::unique_ptr<Packed> packed;
+};
+
+class Binding {
+public:
+    Binding(const std::string& name, const std::string& format) : kernels(kernels_for(name, format)) {}
+
+    Layer packed(const Array& weight, const MaybeArray& bias, const MaybeArray& balance, bool gated, int threads) const {
+        Layer layer(weight, bias, balance, gated);
+        layer.packed = std::make_unique<Packed>(run(kernels.pack, threads, layer.weights));
+        layer.weights.packed = layer.packed.get();
+        return layer;
     }
 
-    void linear(const Array& x, const Packed& packed, const std::string& activation, const MaybeArray& residual,
+    void linear(const Array& x, const Layer& layer, const std::string& activation, const MaybeArray& residual,
                 const Array& out, int threads) const {
-        const Matrix rows = factor(x, "x", ANY, own(packed).inputs);
-        const Matrix added = residual ? matrix(*residual, "residual", rows.rows, packed.outputs) : Matrix{};
-        run(kernels.linear, threads, rows, packed, activation_named(activation), residual ? &added : nullptr,
-            matrix(writable(out, "out"), "out", rows.rows, packed.outputs));
+        const Weights& weights = own(layer);
+        const Matrix rows = factor(x, "x", ANY, weights.matrix.cols);
+        const Matrix added = residual ? matrix(*residual, "residual", rows.rows, weights.outputs()) : Matrix{};
+        run(kernels.linear, threads, rows, weights, activation_named(activation), residual ? &added : nullptr,
+            matrix(writable(out, "out"), "out", rows.rows, weights.outputs()));
     }
 
-    void matmul(const Array& x, const Array& weight, const MaybeArray& bias, const Array& out, int threads) const {
-        const Matrix rows = factor(x, "x", ANY, ANY), w = factor(weight, "weight", ANY, rows.cols);
-        run(kernels.matmul, threads, rows, Weights{w, optional_vector(bias, "bias", w.rows), Balance{}, false},
-            matrix(writable(out, "out"), "out", rows.rows, w.rows));
-    }
-
-    py::tuple score(const Packed& packed, const Array& hidden, const Array& weight, const Array& balance,
-                    const Array& rows, const Array& tokens, int threads) const {
-        require(!own(packed).gated, "packed", "is gated");
-        const Matrix h = matrix(hidden, "hidden", ANY, packed.inputs);
-        const Weights weights{matrix(weight, "weight", packed.outputs, h.cols), nullptr,
-                              balance_of(balance, h.cols), false};
-        const Targets targets{indices(rows, "rows", ANY, h.rows), indices(tokens, "tokens", rows.size(), packed.outputs),
-                              rows.size()};
+    py::tuple score(const Array& hidden, const Layer& layer, const Array& rows, const Array& tokens, int threads) const {
+        const Weights& weights = own(layer);
+        require(!weights.gated, "layer", "is gated");
+        require(weights.matrix.col_stride == 1, "weight", "has the wrong strides");
+        const Matrix h = matrix(hidden, "hidden", ANY, weights.matrix.cols);
+        const Targets targets{indices(rows, "rows", ANY, h.rows),
+                              indices(tokens, "tokens", rows.size(), weights.outputs()), rows.size()};
         py::array_t<float> logprobs(targets.count), best_logprob(h.rows), margin(h.rows);
         py::array_t<std::int64_t> best(h.rows);
-        run(kernels.score, threads, h, packed, weights, targets,
+        run(kernels.score, threads, h, weights, targets,
             Scored{logprobs.mutable_data(), best.mutable_data(), best_logprob.mutable_data(), margin.mutable_data()});
         return py::make_tuple(logprobs, best, best_logprob, margin);
     }
@@ -120,9 +132,9 @@ public:
     }
 
 private:
-    const Packed& own(const Packed& packed) const {
-        require(packed.owner == &kernels, "packed", "was made for another instruction set");
-        return packed;
+    const Weights& own(const Layer& layer) const {
+        require(!layer.packed || layer.packed->owner == &kernels, "layer", "was packed for other kernels");
+        return layer.weights;
     }
 
     const Kernels& kernels;
@@ -135,13 +147,14 @@ PYBIND11_MODULE(_native, module) {
     using kshot::Binding;
     module.def("instruction_sets", &kshot::instruction_sets);
     module.def("empty", &kshot::Pool::array);
-    py::class_<kshot::Packed>(module, "Packed").def_readonly("outputs", &kshot::Packed::outputs);
+    py::class_<kshot::Layer>(module, "Layer")
+        .def(py::init<const kshot::Array&, const kshot::MaybeArray&, const kshot::MaybeArray&, bool>())
+        .def_property_readonly("outputs", [](const kshot::Layer& layer) { return layer.weights.outputs(); });
     py::class_<Binding>(module, "Kernels")
-        .def(py::init<const std::string&>())
+        .def(py::init<const std::string&, const std::string&>())
         .def_property_readonly("tile", [](const Binding&) { return kshot::TILE; })
-        .def("pack", &Binding::pack)
+        .def("packed", &Binding::packed)
         .def("linear", &Binding::linear)
-        .def("matmul", &Binding::matmul)
         .def("score", &Binding::score)
         .def("page_words", &Binding::page_words)
         .def("store", &Binding::store)

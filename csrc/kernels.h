@@ -18,10 +18,9 @@
 namespace kshot {
 
 using Index = std::int64_t;
-using Word = std::int32_t;  // two int16 values
+using Word = std::int32_t;  // two int16 values, or one float
 
 constexpr int RUN = 256;  // values that share a scale; also the widest attention head
-constexpr int RUN_WORDS = RUN / 2;
 constexpr int TILE = 6;   // rows of a register tile
 constexpr int PAGE = 16;  // slots of a KV page
 constexpr float INF = std::numeric_limits<float>::infinity();
@@ -74,21 +73,20 @@ struct Balance {
     const float *shift = nullptr, *stretch = nullptr;  // [in]
 };
 
+// Weights as panels, laid out for one instruction set and format (see layout.h).
+struct Packed {
+    const struct Kernels* owner;
+    Buffer<Word> panels;
+};
+
 // A layer's fp32 parameters. With a balance, each row of the matrix stands for (row - shift) * stretch.
 struct Weights {
     Matrix matrix;  // [out, in]
     const float* bias;
     Balance balance;
     bool gated;
+    const Packed* packed = nullptr;  // the same, if they were packed beforehand
     Index outputs() const { return gated ? matrix.rows / 2 : matrix.rows; }
-};
-
-// Weights as int16 panels, laid out for one instruction set (see quantise.h).
-struct Packed {
-    const struct Kernels* owner;
-    Index outputs, inputs;
-    bool gated;
-    Buffer<Word> panels;
 };
 
 enum class Activation { none, gelu, gelu_tanh, relu, silu, tanh };
@@ -117,12 +115,11 @@ struct Scored {
     float *best_logprob, *margin;
 };
 
-// One instruction set's kernels.
+// The kernels of one instruction set and number format.
 struct Kernels {
     Packed (*pack)(const Weights&, int threads);
-    void (*linear)(const Matrix& x, const Packed&, Activation, const Matrix* residual, const Matrix& out, int threads);
-    void (*matmul)(const Matrix& x, const Weights&, const Matrix& out, int threads);
-    void (*score)(const Matrix& hidden, const Packed&, const Weights&, const Targets&, const Scored&, int threads);
+    void (*linear)(const Matrix& x, const Weights&, Activation, const Matrix* residual, const Matrix& out, int threads);
+    void (*score)(const Matrix& hidden, const Weights&, const Targets&, const Scored&, int threads);
     Index (*page_words)(Index dim);
     void (*store)(const Heads& k, const Heads& v, const std::int32_t* slots, const Cache&, int threads);
     void (*attend)(const Heads& q, const Cache&, const Plan&, float scale, const Heads& out, int threads);
@@ -131,11 +128,11 @@ struct Kernels {
     void (*rotate)(const Heads& x, const Matrix& cos, const Matrix& sin, int threads);
 };
 
-namespace avx512 {
-extern const Kernels kernels;
-}
-namespace avx2 {
-extern const Kernels kernels;
-}
+// clang-format off
+namespace avx512::int16 { extern const Kernels kernels; }
+namespace avx512::fp32 { extern const Kernels kernels; }
+namespace avx2::int16 { extern const Kernels kernels; }
+namespace avx2::fp32 { extern const Kernels kernels; }
+// clang-format on
 
 }  // namespace kshot

@@ -1,9 +1,9 @@
-// The int16 matrix product. A thread keeps one panel of weights in its L2 cache and runs the rows past it a tile at
-// a time, fetching the next panel meanwhile. Each finished tile goes to a sink, which is where ops are fused.
+// The matrix product. A thread keeps one panel of weights in its L2 cache and runs the rows past it a tile at a time,
+// fetching the next panel meanwhile. Each finished tile goes to a sink, which is where ops are fused.
 
 using Tile = Floats[TILE][VECTORS];
 
-constexpr Index BLOCK_BYTES = 4 << 20;  // of quantised rows that pass one panel, so that they stay in the L3 cache
+constexpr Index BLOCK_BYTES = 4 << 20;  // of encoded rows that pass one panel, so that they stay in the L3 cache
 
 // out = bias + rows . panel, while `upcoming` is fetched at `pace` bytes a step.
 template <int ROWS>
@@ -12,11 +12,11 @@ __attribute__((noinline)) void multiply_tile(const TileRun* rows, const Word* pa
     UNROLL for (int r = 0; r < ROWS; ++r)
         UNROLL for (int v = 0; v < VECTORS; ++v) out[r][v] = load(panel + depth.bias_at() + v * LANES);
     for (Index run = 0; run < depth.runs; ++run) {
-        Ints sums[ROWS][VECTORS] = {};
+        Words sums[ROWS][VECTORS] = {};
         const Word* columns[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; ++v) columns[v] = panel + run * RUN_WORDS * PANEL + v * LANES;
         const char* next_rows = reinterpret_cast<const char*>(rows + run + 1);
-        add_products(sums, rows[run].pairs[0], columns, PANEL, depth.steps(run), [&](int step) {
+        add_products(sums, rows[run].words[0], RUN_WORDS, columns, PANEL, depth.steps(run), [&](int step) {
             __builtin_prefetch(upcoming += pace, 0, 2);
             __builtin_prefetch(next_rows + step * 25, 0, 3);
         });
@@ -26,21 +26,6 @@ __attribute__((noinline)) void multiply_tile(const TileRun* rows, const Word* pa
         }
     }
 }
-
-struct PackedPanels {
-    const Packed& packed;
-    Index count() const { return ceil_div(packed.outputs, panel_outputs(packed.gated)); }
-    const Word* get(Index panel, Index words, Word*) const { return packed.panels.data() + panel * words; }
-    static constexpr bool stored = true;
-};
-
-// Weights that are used once are packed a panel at a time, and never leave the cache.
-struct FreshPanels {
-    const Weights& weights;
-    Index count() const { return ceil_div(weights.outputs(), PANEL); }
-    const Word* get(Index panel, Index, Word* room) const { return pack_panel(weights, panel, room), room; }
-    static constexpr bool stored = false;
-};
 
 // The calling thread's working memory, which its team shares.
 struct Scratch {
@@ -52,32 +37,35 @@ inline Scratch& scratch() {
     return memory;
 }
 
-// Calls sink.expect(first row, rows, panel) before each tile of x . panels, and sink.take(..., tile) with it.
-template <class Panels, class Sink>
-void multiply(const Matrix& x, const Panels& panels, const Sink& sink, int threads) {
+// Calls sink.expect(first row, rows, panel) before each tile of x . weights, and sink.take(..., tile) with it.
+// Weights that were not packed beforehand are packed a panel at a time, and never leave the cache.
+template <class Sink>
+void multiply(const Matrix& x, const Weights& weights, const Sink& sink, int threads) {
     if (!x.rows) return;
     const Depth depth(x.cols);
-    const Index tiles = ceil_div(x.rows, TILE), count = panels.count(), words = depth.panel_words();
+    const Index tiles = ceil_div(x.rows, TILE), count = panel_count(weights), words = depth.panel_words();
     const Index to_fit = ceil_div(tiles * depth.runs * sizeof(TileRun), BLOCK_BYTES);
     const Index to_share = count % threads ? ceil_div(8 * threads, count) : 1;
     const Index blocks = std::min(tiles, std::max(to_fit, to_share));
     TileRun* rows = scratch().rows.reserve(tiles * depth.runs + 1);
-    Word* rooms = scratch().panels.reserve(Panels::stored ? 1 : threads * words);
+    const bool stored = weights.packed;
+    Word* panels = stored ? weights.packed->panels.data() : scratch().panels.reserve(threads * words);
 #pragma omp parallel num_threads(threads)
     {
-        quantise_rows(x, rows);
-        Word* room = Panels::stored ? nullptr : rooms + omp_get_thread_num() * words;
+        encode_rows(x, rows);
 #pragma omp for schedule(static) nowait
         for (Index item = 0; item < blocks * count; ++item) {
             const Index block = item / count, index = item % count;
             const Index begin = tiles * block / blocks, end = tiles * (block + 1) / blocks;
-            const Word* panel = panels.get(index, words, room);
-            const bool more = Panels::stored && index + 1 < count;
+            Word* panel = panels + (stored ? index : omp_get_thread_num()) * words;
+            if (!stored) pack_panel(weights, index, panel);
+            const bool more = stored && index + 1 < count;
             const Index pace = more ? std::min<Index>(64, ceil_div(PANEL * sizeof(Word), end - begin)) : 0;
             const char* upcoming = reinterpret_cast<const char*>(more ? panel + words : panel);
             for (Index tile = begin; tile < end; ++tile, upcoming += pace * depth.words) {
                 const int height = std::min<Index>(TILE, x.rows - tile * TILE);
                 Tile out;
+                if (!stored) fetch_panel(weights, index + 1, tile - begin, end - begin);
                 sink.expect(tile * TILE, height, index);
                 with_rows(height, [&](auto ROWS) {
                     multiply_tile<ROWS>(rows + tile * depth.runs, panel, depth, out, upcoming, pace);
@@ -118,14 +106,10 @@ struct Output {
 };
 
 template <Activation candidate = Activation::none>
-void linear(const Matrix& x, const Packed& packed, Activation activation, const Matrix* residual, const Matrix& out,
+void linear(const Matrix& x, const Weights& weights, Activation activation, const Matrix* residual, const Matrix& out,
             int threads) {
     if (activation == candidate)
-        multiply(x, PackedPanels{packed}, Output<candidate>{out, residual, packed.gated}, threads);
+        multiply(x, weights, Output<candidate>{out, residual, weights.gated}, threads);
     else if constexpr (candidate != Activation::tanh)
-        linear<static_cast<Activation>(static_cast<int>(candidate) + 1)>(x, packed, activation, residual, out, threads);
-}
-
-inline void matmul(const Matrix& x, const Weights& weights, const Matrix& out, int threads) {
-    multiply(x, FreshPanels{weights}, Output<Activation::none>{out, nullptr, false}, threads);
+        linear<static_cast<Activation>(static_cast<int>(candidate) + 1)>(x, weights, activation, residual, out, threads);
 }

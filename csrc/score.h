@@ -1,7 +1,5 @@
 // Label scoring: the vocabulary product, reduced tile by tile to a log-sum-exp and the two largest logits.
 
-constexpr float LOWEST = -1e30f;  // not -infinity, whose difference with itself is NaN
-
 // What one thread has seen of one row's logits, lane by lane.
 struct Running {
     Floats top, second, total;  // total = sum of exp(logit - top)
@@ -55,16 +53,14 @@ inline float finish_row(const Softmax& softmax, Index row, int threads, const Sc
     return top - out.best_logprob[row];
 }
 
-// `weights` is what `packed` was made from, less the bias. The targets' logits come from it, in fp32.
-inline void score(const Matrix& hidden, const Packed& packed, const Weights& weights, const Targets& targets,
-                  const Scored& out, int threads) {
+// The targets' own logits are computed in fp32.
+inline void score(const Matrix& hidden, const Weights& weights, const Targets& targets, const Scored& out, int threads) {
     const Buffer<Running> running(threads * hidden.rows);
     for (Index i = 0; i < threads * hidden.rows; ++i)
         running.data()[i] = Running{splat(LOWEST), splat(LOWEST), Floats{}, Ints{}};
     const Softmax softmax{running.data(), hidden.rows};
-    multiply(hidden, PackedPanels{packed}, softmax, threads);
+    multiply(hidden, weights, softmax, threads);
 
-    const Depth depth(hidden.cols);
     std::vector<float> totals(hidden.rows);
     for (Index row = 0; row < hidden.rows; ++row) totals[row] = finish_row(softmax, row, threads, out);
 #pragma omp parallel for num_threads(threads) if (targets.count > 64)
@@ -72,8 +68,7 @@ inline void score(const Matrix& hidden, const Packed& packed, const Weights& wei
         const Index row = targets.rows[t], token = targets.tokens[t], n = hidden.cols;
         Floats sum = {};
         for (Index i = 0; i < n; i += LANES) sum += load(hidden.row(row), i, n) * balanced(weights, token, i);
-        const Word* panel = packed.panels.data() + token / PANEL * depth.panel_words();
-        const float logprob = sum_of(sum) + load<float>(panel + depth.bias_at() + token % PANEL) - totals[row];
+        const float logprob = sum_of(sum) + (weights.bias ? load<float>(weights.bias + token) : 0) - totals[row];
         out.targets[t] = logprob > 0 ? 0 : logprob;
     }
 }

@@ -2,11 +2,15 @@
 
 // clang-format off
 #include "vector.h"
-#include "quantise.h"
-#include "matmul.h"
-#include "score.h"
-#include "attention.h"
 #include "rowwise.h"
-// clang-format on
 
-const Kernels kernels = {pack, linear<>, matmul, score, page_words, store_kv, attend, norm, rotate};
+namespace int16 {
+#include "int16.h"
+#include "products.h"
+}
+
+namespace fp32 {
+#include "fp32.h"
+#include "products.h"
+}
+// clang-format on

@@ -7,9 +7,10 @@ using Bits = std::uint32_t __attribute__((vector_size(sizeof(Ints))));
 
 constexpr int PANEL = VECTORS * LANES;  // columns of a register tile
 constexpr float LOG2E = 1.44269504089f;
+constexpr float LOWEST = -1e30f;  // not -infinity, whose difference with itself is NaN
+constexpr float TINY = 1e-30f;    // keeps a reciprocal finite
 
 INLINE Floats splat(float x) { return x - Floats{}; }
-INLINE Floats to_float(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 
 template <class Vector = Floats>
@@ -75,25 +76,28 @@ INLINE void transpose(const Word* from, Index from_stride, Word* to, Index to_st
     UNROLL for (int i = 0; i < LANES; ++i) store(to + i * to_stride, x[i]);
 }
 
-// The register tile, on which all products run: sums[r][v] += a[r][i] . b[v][i * stride] for i < steps.
-// Rows of `a` are RUN_WORDS apart. `prefetch(i)` runs at each step, to spread memory traffic over the arithmetic.
-template <int ROWS, class Prefetch>
-INLINE void add_products(Ints (&sums)[ROWS][VECTORS], const Word* a, const Word* const (&b)[VECTORS], Index stride,
-                         int steps, Prefetch prefetch) {
-    for (int i = 0; i < steps; ++i) {
-        Ints columns[VECTORS];
-        UNROLL for (int v = 0; v < VECTORS; ++v) columns[v] = load<Ints>(b[v] + i * stride);
-        prefetch(i);
-        UNROLL for (int r = 0; r < ROWS; ++r) {
-            const Ints pair = a[r * RUN_WORDS + i] + Ints{};
-            UNROLL for (int v = 0; v < VECTORS; ++v) add_pairs(sums[r][v], pair, columns[v]);
-        }
-    }
+// Up to eight vectors, each reduced to one number by `join`. That of x[i] is in lane i * SPREAD.
+constexpr int SPREAD = LANES / 8;
+template <int N, class Join>
+INLINE Floats reduce_each(const Floats (&x)[N], Join join) {
+    const auto fold = [join](Floats a, Floats b) {
+        Ints low, high;
+        zip(Ints(a), Ints(b), low, high);
+        return join(Floats(low), Floats(high));
+    };
+    Floats y[8];
+    UNROLL for (int i = 0; i < 8; ++i) y[i] = x[i % N];
+    UNROLL for (int half = 4; half; half /= 2)
+        UNROLL for (int i = 0; i < half; ++i) y[i] = fold(y[i], y[i + half]);
+    return SPREAD == 1 ? y[0] : fold(y[0], y[0]);
 }
 
-// Calls `body` with `rows`, from 1 to TILE, as a constant.
-template <int ROWS = TILE, class Body>
-INLINE void with_rows(int rows, Body body) {
-    if (rows == ROWS) body(std::integral_constant<int, ROWS>());
-    else if constexpr (ROWS > 1) with_rows<ROWS - 1>(rows, body);
+template <int N>
+INLINE Floats sums_of(const Floats (&x)[N]) {
+    return reduce_each(x, [&](Floats a, Floats b) { return a + b; });
+}
+
+template <int N>
+INLINE Floats maxima_of(const Floats (&x)[N]) {
+    return reduce_each(x, [&](Floats a, Floats b) { return max(a, b); });
 }

@@ -47,6 +47,8 @@ class Engine:
         self.context: int = model.context
         if token_budget is not None and token_budget < 1:
             raise KshotError("token_budget must be at least 1")
+        if isinstance(model, StackModel):
+            precision.confirm(model.stack)
         budget = BUDGETS[self.device.type]
         self.executor = Executor(model, precision, replace(budget, tokens=token_budget or budget.tokens))
         self._lock = threading.RLock()

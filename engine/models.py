@@ -17,12 +17,13 @@ from kshot.engine.checkpoint import load_parameters, on_device
 from kshot.engine.config import ENCODERS, UnsupportedModel, kept_layers, read_config
 from kshot.engine.files import ModelFiles, reading
 from kshot.engine.picking import Picker, Row
+from kshot.engine.probe import probe
 from kshot.engine.runner import Budget, Runner, TokenScores, TreeRunner, fetch_targets, read_targets
-from kshot.engine.stack import Batch, Stack
+from kshot.engine.stack import Stack
 from kshot.engine.tokens import ID_BYTES, Request, unpack_ids
 from kshot.errors import KshotError
 from kshot.kernels.layers import Vocabulary
-from kshot.kernels.plan import Ranges, upload
+from kshot.kernels.plan import upload
 from kshot.kernels.twins import TorchOps
 
 PROBE_TOKENS = 12
@@ -43,14 +44,9 @@ class StackModel:
 
     def _centre(self, ops: TorchOps) -> Tensor:
         """A typical hidden state. It comes from fixed tokens, so that no score depends on earlier calls."""
-        config = self.stack.config
-        if type(ops) is TorchOps and ops.dtype == torch.float32:
-            return torch.zeros(config.width, device=ops.device)
-        places = np.arange(min(PROBE_TOKENS, self.context))
-        tokens, positions = upload([(257 + 101 * places) % self.size, places], ops.device)
-        plan = Ranges.packed(np.array([len(places)]), causal=True).plan(places, places, ops.tile, ops.device)
-        caches = [ops.new_cache(1, config.kv_heads, config.head_dim)] * config.layers
-        return self.stack.forward(ops, Batch(tokens, positions, plan), caches).mean(0)
+        if not ops.rounds:
+            return torch.zeros(self.stack.config.width, device=ops.device)
+        return probe(self.stack, ops, (PROBE_TOKENS,)).mean(0)
 
 
 class GivenLogits(TorchOps):

@@ -47,8 +47,9 @@ class Passes:
         if token_budget is not None and token_budget < 1:
             raise KshotError(f"the token budget is {token_budget}: give 1 or more")
         self.stack, self.precision = stack, precision
+        precision.confirm(stack)
         self._first_budget = token_budget or TOKEN_BUDGETS[stack.device.type]
-        self._scratch: Tensor | None = None
+        self._scratch: dict[TorchOps, Tensor] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -130,9 +131,10 @@ class Passes:
         return results
 
     def _cache(self, ops: TorchOps, tokens: int) -> Tensor | None:
-        """The C++ kernels attend to quantised copies of the keys and values. The others read them where they are."""
+        """The C++ kernels attend to paged copies of the keys and values. The others read them where they are."""
         if not isinstance(ops, NativeOps):
             return None
-        if self._scratch is None or len(self._scratch) * PAGE <= tokens:
-            self._scratch = ops.new_cache(tokens // PAGE + 1, self.stack.config.kv_heads, self.stack.config.head_dim)
-        return self._scratch
+        if len(self._scratch.get(ops, ())) * PAGE <= tokens:
+            config = self.stack.config
+            self._scratch[ops] = ops.new_cache(tokens // PAGE + 1, config.kv_heads, config.head_dim)
+        return self._scratch[ops]

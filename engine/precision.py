@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kshot.engine.probe import agree
+from kshot.engine.stack import Stack
 from kshot.kernels.backends import choose_ops, fastest_precision
 from kshot.kernels.twins import TorchOps
 
@@ -35,7 +37,7 @@ MEAN_NEEDS = 32  # tokens; the mean of fewer says little
 
 
 class Precision:
-    """The ops that a model runs on, and the record of how far they have been from the fp32 twins.
+    """The ops that a model runs on, and the record of how far they have been from fp32.
 
     Under `auto`, callers compute the rows that `sample` names with `exact` too, and pass the errors to `accept`.
     A kind of work (a key of `BOUNDS`) that fails is done in fp32 from then on.
@@ -46,11 +48,18 @@ class Precision:
         self.requested = requested
         self.name = fastest_precision(device) if requested == "auto" else requested
         self.fast = fast or choose_ops(device, self.name)
-        plain = type(self.fast) is TorchOps and self.fast.dtype == torch.float32
-        self.exact = self.fast if plain else TorchOps(device)
+        exact = choose_ops(device, "fp32") if device.type == "cpu" else TorchOps(device)
+        self.exact = self.fast if type(self.fast) is type(exact) and not self.fast.rounds else exact
         self.refused: dict[str, float] = {}  # kind -> the error that ruled it out
         self._passed: dict[str, float] = {}  # kind -> the error of its first check
         self.reset()
+
+    def confirm(self, stack: Stack) -> None:
+        """The C++ fp32 kernels share their source with the int16 ones, so they judge them only if the twins agree."""
+        twins = TorchOps(stack.device)
+        if type(self.exact) is not TorchOps and not agree(stack, self.exact, twins):
+            logging.getLogger(__name__).warning("the fp32 kernels differ from torch on this model: using torch")
+            self.fast, self.exact = twins if self.fast is self.exact else self.fast, twins
 
     def reset(self) -> None:
         """Forgets all but each kind's first verdict, which belongs to the model."""

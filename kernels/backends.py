@@ -43,6 +43,8 @@ def choose_ops(device: torch.device, precision: str) -> TorchOps:
         return native.NativeOps()
     if precision not in DTYPES:
         raise KshotError(f"unknown precision {precision}: choose {', '.join(PRECISIONS)}")
+    if device.type == "cpu" and precision == "fp32" and native.instruction_sets():
+        return native.NativeOps("fp32")
     if device.type == "cuda":
         if find_spec("triton") and torch.cuda.get_device_capability(device) >= (8, 0):
             from kshot.kernels.gpu.ops import TritonOps

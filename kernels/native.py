@@ -1,4 +1,4 @@
-"""The ops on the C++ kernels of csrc/: matrix products and attention in 16-bit integers."""
+"""The ops on the C++ kernels of csrc/: matrix products and attention in 16-bit integers, or in fp32."""
 
 from __future__ import annotations
 
@@ -33,16 +33,19 @@ def _array(tensor: Tensor | None) -> Any:
 
 
 class NativeOps(TorchOps):
-    """Takes and gives fp32 tensors. Not differentiable."""
+    """Takes and gives fp32 tensors. Not differentiable.
 
-    def __init__(self, instruction_set: str | None = None) -> None:
+    int16 keeps a packed copy of the weights. fp32 reads them where they are, and so takes no more memory.
+    """
+
+    def __init__(self, precision: str = "int16", instruction_set: str | None = None) -> None:
         super().__init__(torch.device("cpu"))
-        self.name = instruction_set or instruction_sets()[0]
+        self.name, self.rounds = instruction_set or instruction_sets()[0], precision == "int16"
         extension = import_module(EXTENSION)
-        self.kernels, self._empty = extension.Kernels(self.name), extension.empty
-        self.tile = self.kernels.tile
-        self._packed: WeakKeyDictionary[Linear | Vocabulary, Any] = WeakKeyDictionary()
-        self._balances: WeakKeyDictionary[Vocabulary, Tensor] = WeakKeyDictionary()
+        self.kernels, self._empty = extension.Kernels(self.name, precision), extension.empty
+        self._in_place, self.tile = extension.Layer, self.kernels.tile
+        self._layers: WeakKeyDictionary[Linear | Vocabulary, Any] = WeakKeyDictionary()
+        self._stretches: WeakKeyDictionary[Vocabulary, Tensor] = WeakKeyDictionary()
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         return self._product(x, layer, None)
@@ -51,18 +54,21 @@ class NativeOps(TorchOps):
         return self._product(x, layer, stream)
 
     def _product(self, x: Tensor, layer: Linear, residual: Tensor | None) -> Tensor:
-        threads = torch.get_num_threads()
-        if (packed := self._packed.get(layer)) is None:
-            packed = self.kernels.pack(_array(layer.weight), _array(layer.bias), None, layer.gated, threads)
-            self._packed[layer] = packed
-        out = self._empty(len(x), packed.outputs)
-        self.kernels.linear(_array(x), packed, layer.activation, _array(residual), out, threads)
+        if (weights := self._layers.get(layer)) is None:
+            weights = self._layers[layer] = self._prepared(layer.weight, layer.bias, None, layer.gated)
+        out = self._empty(len(x), weights.outputs)
+        self.kernels.linear(_array(x), weights, layer.activation, _array(residual), out, torch.get_num_threads())
         return torch.from_numpy(out)
+
+    def _prepared(self, weight: Tensor, bias: Tensor | None, balance: Tensor | None, gated: bool) -> Any:
+        arguments = _array(weight), _array(bias), _array(balance), gated
+        return self.kernels.packed(*arguments, torch.get_num_threads()) if self.rounds else self._in_place(*arguments)
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias` for weights that change, as in training. Either factor may be a transposed view."""
         out = torch.empty(len(x), len(weight)) if out is None else out
-        self.kernels.matmul(_array(x), _array(weight), _array(bias), _array(out), torch.get_num_threads())
+        weights = self._in_place(_array(weight), _array(bias), None, False)
+        self.kernels.linear(_array(x), weights, "none", None, _array(out), torch.get_num_threads())
         return out
 
     def norm(self, x: Tensor, layer: Norm) -> Tensor:
@@ -88,29 +94,27 @@ class NativeOps(TorchOps):
         self.kernels.attend(_array(q), _array(cache), *indices, scale, out.reshape(q.shape), threads)
         return torch.from_numpy(out)
 
-    def _balanced(self, hidden: Tensor, vocabulary: Vocabulary) -> tuple[Any, Any, Any]:
-        """The packed vocabulary, the hidden rows that it multiplies, and its shift and stretch.
+    def _balanced(self, hidden: Tensor, vocabulary: Vocabulary) -> tuple[Any, Any]:
+        """The two factors of the vocabulary product.
 
         Where hidden states have a large mean they also vary most. Shrinking them there, and stretching the embeddings
         to match, spends the 16 bits evenly: on GPT-2 it cuts the product's worst error tenfold.
         """
-        if vocabulary not in self._balances:
+        if not self.rounds:
+            return _array(hidden), self._prepared(vocabulary.weight, vocabulary.bias, None, False)
+        if vocabulary not in self._stretches:
             (mean, bias), size = vocabulary.offsets(), vocabulary.centre.abs()
-            balance = torch.stack([mean, (1 + size / (2 * size.mean() + 1e-6)).sqrt()])
-            arrays = map(_array, (vocabulary.weight, bias, balance))
-            self._packed[vocabulary] = self.kernels.pack(*arrays, False, torch.get_num_threads())
-            self._balances[vocabulary] = balance
-        balance = self._balances[vocabulary]
-        return self._packed[vocabulary], _array((hidden - vocabulary.centre) / balance[1]), _array(balance)
+            stretch = (1 + size / (2 * size.mean() + 1e-6)).sqrt()
+            self._layers[vocabulary] = self._prepared(vocabulary.weight, bias, torch.stack([mean, stretch]), False)
+            self._stretches[vocabulary] = stretch
+        return _array((hidden - vocabulary.centre) / self._stretches[vocabulary]), self._layers[vocabulary]
 
     def logits(self, hidden: Tensor, vocabulary: Vocabulary, start: int = 0, stop: int | None = None) -> Tensor:
-        packed, rows, _ = self._balanced(hidden, vocabulary)
-        out = self._empty(len(hidden), packed.outputs)
-        self.kernels.linear(rows, packed, "none", None, out, torch.get_num_threads())
+        out = self._empty(len(hidden), len(vocabulary.weight))
+        self.kernels.linear(*self._balanced(hidden, vocabulary), "none", None, out, torch.get_num_threads())
         return torch.from_numpy(out[:, start:stop])
 
     def score(self, hidden: Tensor, vocabulary: Vocabulary, rows: Tensor, tokens: Tensor) -> Scored:
         """The targets' own logits are computed in fp32, so the labels of one row share all of the product's error."""
-        packed, states, balance = self._balanced(hidden, vocabulary)
-        arrays = states, _array(vocabulary.weight), balance, _array(rows), _array(tokens)
-        return Scored(*map(torch.from_numpy, self.kernels.score(packed, *arrays, torch.get_num_threads())))
+        arguments = *self._balanced(hidden, vocabulary), _array(rows), _array(tokens), torch.get_num_threads()
+        return Scored(*map(torch.from_numpy, self.kernels.score(*arguments)))

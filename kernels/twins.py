@@ -75,6 +75,7 @@ class TorchOps:
 
     def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = device, dtype
+        self.rounds = dtype != torch.float32  # the factors of its products, to 16 bits
         self.tile = 64 if device.type == "cpu" else 512  # queries to an attention tile; on a GPU, launches cost most
         self._linears: WeakKeyDictionary[Linear, Tensor] = WeakKeyDictionary()
         self._vocabularies: WeakKeyDictionary[Vocabulary, tuple[Tensor, Tensor]] = WeakKeyDictionary()

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from kshot.engine import Engine
 from kshot.engine.precision import Precision
 from kshot.errors import KshotError
+from kshot.kernels.native import NativeOps, instruction_sets
 from kshot.kernels.twins import TorchOps
 
 CPU = torch.device("cpu")
@@ -46,6 +47,17 @@ def test_a_wrong_kernel_is_caught_and_replaced(exact, error, caplog):
         [g.logprob for g in exact.generate(PROMPTS, 4)]
     )
     assert engine.describe()["precision"] == "fp32" and "using fp32" in caplog.text
+
+
+@pytest.mark.skipif(not instruction_sets(), reason="needs the C++ kernels")
+@pytest.mark.parametrize("precision", ["auto", "fp32"])
+@pytest.mark.parametrize("op", ["attend", "score"])
+def test_a_fault_that_both_formats_share_is_caught(exact, tiny_model, precision, op, monkeypatch, caplog):
+    truth, right = exact.score(PROMPTS, CHOICES).logprobs, getattr(NativeOps, op)
+    monkeypatch.setattr(NativeOps, op, lambda ops, x, *rest: right(ops, 30 * x, *rest))
+    engine = Engine.load(tiny_model("gpt2"), "cpu", precision)
+    assert_allclose(engine.score(PROMPTS, CHOICES).logprobs, truth, atol=1e-4)
+    assert "using torch for fp32" in caplog.text
 
 
 def test_a_kernel_that_goes_wrong_later_is_caught_on_sampled_rows(exact):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -16,10 +17,10 @@ CPU = torch.device("cpu")
 TWIN = TorchOps(CPU)
 
 
-@pytest.fixture(params=instruction_sets())
+@pytest.fixture(params=product(["int16", "fp32"], instruction_sets()), ids="-".join)
 def ops(request):
     torch.manual_seed(0)
-    return NativeOps(request.param)
+    return NativeOps(*request.param)
 
 
 @pytest.fixture(params=[1, 3], autouse=True)
@@ -27,10 +28,14 @@ def threads(request, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: request.param)
 
 
-def assert_int16_close(actual, expected):
+def tolerance(ops):
     """Rounding a run of 256 to a norm of 46,000 errs by 1e-4 of a typical value; two factors and five sigma: 1e-3."""
+    return 1e-3 if ops.rounds else 1e-5
+
+
+def assert_near(ops, actual, expected):
     assert actual.shape == expected.shape
-    assert (actual - expected).abs().max() <= 1e-3 * expected.square().mean().sqrt()
+    assert (actual - expected).abs().max() <= tolerance(ops) * expected.square().mean().sqrt()
 
 
 def transposed(x):
@@ -44,9 +49,9 @@ def test_products_in_every_memory_order(ops, shape, x_order, w_order):
     rows, outputs, inputs = shape
     x, stream = x_order(torch.randn(rows, inputs)), torch.randn(rows, outputs)
     layer = Linear(w_order(torch.randn(outputs, inputs)), torch.randn(outputs))
-    assert_int16_close(ops.linear(x, layer), TWIN.linear(x, layer))
-    assert_int16_close(ops.matmul(x, layer.weight, layer.bias), TWIN.linear(x, layer))
-    assert_int16_close(ops.add_linear(stream, x, layer), TWIN.add_linear(stream, x, layer))
+    assert_near(ops, ops.linear(x, layer), TWIN.linear(x, layer))
+    assert_near(ops, ops.matmul(x, layer.weight, layer.bias), TWIN.linear(x, layer))
+    assert_near(ops, ops.add_linear(stream, x, layer), TWIN.add_linear(stream, x, layer))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -63,19 +68,19 @@ def test_activations_are_as_exact_as_fp32(ops, activation, gated):
 def test_misaligned_weights(ops, order):
     stored = torch.frombuffer(bytearray(b"\0" + torch.randn(71 * 70).numpy().tobytes()), dtype=torch.float32, offset=1)
     x, layer = torch.randn(9, 70), Linear(order(stored[70:]), stored[:70])
-    assert_int16_close(ops.linear(x, layer), TWIN.linear(x, layer))
+    assert_near(ops, ops.linear(x, layer), TWIN.linear(x, layer))
 
 
 def test_gated_product(ops):
     x, layer = torch.randn(9, 40), Linear(torch.randn(2 * 37, 40), None, "none", gated=True)
-    assert_int16_close(ops.linear(x, layer), TWIN.linear(x, layer))
+    assert_near(ops, ops.linear(x, layer), TWIN.linear(x, layer))
 
 
 @pytest.mark.parametrize("order", [torch.clone, transposed])
 @pytest.mark.parametrize("size", [1e-25, 1.0, 1e25])
 def test_no_sum_overflows(ops, order, size):
     runs = torch.stack([torch.ones(512), -torch.ones(512), torch.eye(512)[0], torch.eye(512)[:2].sum(0)])
-    assert_int16_close(ops.matmul(order(runs * size), order(runs)) / size, runs @ runs.T)
+    assert_near(ops, ops.matmul(order(runs * size), order(runs)) / size, runs @ runs.T)
 
 
 @pytest.mark.parametrize("order", [torch.clone, transposed])
@@ -84,7 +89,7 @@ def test_zero_tiny_and_nan_rows(ops, order):
     x[0], x[1], x[2, 7], x[3, 290] = 0, 1e-42, torch.nan, torch.inf
     out = ops.matmul(order(x), torch.randn(20, 300))
     assert (out[0] == 0).all() and out[1].abs().max() < 1e-30
-    assert out[2:4].isnan().all() and out[4].isfinite().all()
+    assert out[2].isnan().all() and not out[3].isfinite().any() and out[4].isfinite().all()
 
 
 @pytest.mark.parametrize("rms", [False, True])
@@ -115,7 +120,7 @@ def test_attention_on_packed_sequences(ops, heads, kv_heads, dim, causal, every)
     slots = np.arange(lengths.sum())
     q, (k, v) = torch.randn(len(slots), heads, dim)[::every], torch.randn(2, len(slots), kv_heads, dim)
     inputs = q, k, v, Ranges.packed(lengths, causal), slots, slots[::every]
-    torch.testing.assert_close(attend(ops, *inputs), attend(TWIN, *inputs), atol=1e-3, rtol=0)
+    torch.testing.assert_close(attend(ops, *inputs), attend(TWIN, *inputs), atol=tolerance(ops), rtol=0)
 
 
 def test_attention_on_scattered_slots_ignores_hidden_keys(ops):
@@ -128,21 +133,28 @@ def test_attention_on_scattered_slots_ignores_hidden_keys(ops):
     q, (k, v) = torch.randn(40, 2, 32), torch.randn(2, 250, 2, 32)
     expected = attend(TWIN, q, k, v, ranges, slots, np.arange(40))
     k[200:] = v[200:] = torch.nan
-    torch.testing.assert_close(attend(ops, q, k, v, ranges, slots, np.arange(40)), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(attend(ops, q, k, v, ranges, slots, np.arange(40)), expected, atol=tolerance(ops), rtol=0)
 
 
 @pytest.mark.parametrize("poisoned", range(3))
-def test_attention_lets_nan_through(ops, poisoned):
-    qkv, slots = torch.randn(3, 8, 1, 16), np.arange(8)
+@pytest.mark.parametrize("rows", [8, 32])
+def test_attention_lets_nan_through(ops, poisoned, rows):
+    qkv, slots = torch.randn(3, rows, 1, 16), np.arange(rows)
     qkv[poisoned, 3, 0, 5] = torch.nan
-    out = attend(ops, *qkv, Ranges.packed(np.array([4, 4]), True), slots, slots)
-    assert out.isnan().any(1).tolist() == [i == 3 for i in range(8)]
+    out = attend(ops, *qkv, Ranges.packed(np.array([4, rows - 4]), True), slots, slots)
+    assert out.isnan().any(1).tolist() == [i == 3 for i in range(rows)]
+
+
+def test_a_query_of_zeros_gives_the_mean_of_what_it_sees(ops):
+    (k, v), slots = torch.randn(2, 200, 1, 16), np.arange(200)
+    out = attend(ops, torch.zeros_like(k), k, v, Ranges.packed(np.array([200]), True), slots, slots)
+    torch.testing.assert_close(out, v[:, 0].cumsum(0) / torch.arange(1, 201)[:, None], atol=tolerance(ops), rtol=0)
 
 
 def test_flat_attention_on_the_largest_values_does_not_overflow(ops):
     ones, slots = torch.ones(300, 1, 64), np.arange(300)
     out = attend(ops, ones, ones, ones, Ranges.packed(np.array([300]), True), slots, slots)
-    torch.testing.assert_close(out, ones[:, 0], atol=1e-3, rtol=0)
+    torch.testing.assert_close(out, ones[:, 0], atol=tolerance(ops), rtol=0)
 
 
 @pytest.mark.parametrize(("rows", "size", "width"), [(1, 2, 5), (13, 4097, 300), (50, 63, 64)])
@@ -200,6 +212,13 @@ def test_wrong_targets_are_refused(ops, row, token):
     vocabulary = Vocabulary(torch.zeros(5, 8), None, torch.zeros(8))
     with pytest.raises(ValueError, match="out of range"):
         ops.score(torch.zeros(2, 8), vocabulary, *torch.tensor([[row], [token]], dtype=torch.int32))
+
+
+def test_weights_packed_for_other_kernels_are_refused(ops):
+    other = NativeOps("fp32" if ops.rounds else "int16", ops.name)
+    x = np.zeros((4, 4), np.float32)
+    with pytest.raises(ValueError, match="packed for other kernels"):
+        ops.kernels.linear(x, other.kernels.packed(x, None, None, False, 1), "none", None, x.copy(), 1)
 
 
 def test_recycled_outputs_never_overlap(ops):
