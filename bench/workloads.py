@@ -122,7 +122,7 @@ class Workloads:
         packed = self.tokens.prompts(texts)
         ids = [unpack_ids(each).tolist() for each in packed]
         requests = self.tokens.requests(texts[:1], [choices])
-        endings = [unpack_ids(joined[-scored * ID_BYTES :]).tolist() for joined, scored in requests]
+        endings = [unpack_ids(continuation).tolist() for _, continuation in requests]
         shared = common_length(min(packed)[:-ID_BYTES], max(packed)) // ID_BYTES if prefixed else 0
         return Prompts(self.model, self.device, self.precision, texts, ids, choices, endings, shared)
 

@@ -22,7 +22,7 @@ from kshot.engine.precision import Precision
 from kshot.engine.results import Generation, Progress, Rule, Scores
 from kshot.engine.runner import BUDGETS
 from kshot.engine.scoring import score_choices
-from kshot.engine.tokens import ID_BYTES, Request, Text, Tokens, pack_ids, unpack_ids
+from kshot.engine.tokens import ID_BYTES, Text, Tokens, pack_ids, unpack_ids
 from kshot.errors import KshotError
 from kshot.kernels.backends import choose_device
 
@@ -170,9 +170,10 @@ class Engine:
         if passages is not None and (temperature or len(passages) != len(prompts)):
             raise KshotError("spans needs one passage for each prompt, and greedy decoding")
         listed, ticker = _for_each(() if choices is None else choices, len(prompts)), Ticker(progress)
+        packed = self.tokens.packed(prompts)
         with self._lock:
             return self.executor.until_done(
-                lambda: generate_texts(self.executor, picker, prompts, passages, listed, ticker)
+                lambda: generate_texts(self.executor, picker, packed, passages, listed, ticker)
             )
 
     def _score(
@@ -183,10 +184,10 @@ class Engine:
         rules: Sequence[Rule] | None,
         progress: Progress | None,
     ) -> Scores:
-        ticker = Ticker(progress)
+        ticker, packed = Ticker(progress), self.tokens.packed(prompts)
         with self._lock:
             return self.executor.until_done(
-                lambda: score_choices(self.executor, self.tokens, kind, prompts, choices, rules, ticker)
+                lambda: score_choices(self.executor, self.tokens, kind, packed, choices, rules, ticker)
             )
 
     def reset(self) -> None:
@@ -196,19 +197,19 @@ class Engine:
 
     def warm_up(self) -> None:
         """Packs the weights and compiles the kernels, which the first call would otherwise do."""
-        request = Request(self.tokens.start * 3, 1)
+        request = self.tokens.start * 2, self.tokens.start[:ID_BYTES]
         with self._lock:
-            self.executor.until_done(lambda: self.executor.run(self.precision.fast, [request]))
+            self.executor.until_done(lambda: self.executor.queue(self.precision.fast, [request])())
             if self.device.type == "cuda":
                 self.executor.until_done(self._warm_gpu)
             self.reset()
 
     def _warm_gpu(self) -> None:
         """Scoring many rows, decoding, sampling and the twins each have kernels of their own to compile or load."""
-        requests = [Request(pack_ids([i % self.tokens.size] * 3), 2) for i in range(WARM_UP_ROWS)]
+        requests = [(pack_ids([i % self.tokens.size]), pack_ids([0, 0])) for i in range(WARM_UP_ROWS)]
         picker = Picker(self.tokens, 3, (), temperature=1.0, top_k=None, top_p=None, seed=0)
         for ops in (self.precision.fast, self.precision.exact):
-            self.executor.run(ops, requests, picker.rows([self.tokens.start] * 2, None, Counter()), picker)
+            self.executor.queue(ops, requests, picker.rows([self.tokens.start] * 2, None, Counter()), picker)()
 
     def describe(self) -> dict[str, Any]:
         """What has run since the last `reset`, and how."""
@@ -237,9 +238,10 @@ def _for_each(choices: Iterable[Any], prompts: int) -> list[list[Text]]:
     choices = _listed(choices, "choices")
     if all(isinstance(choice, str) for choice in choices):
         return [choices] * prompts
-    if not all(isinstance(listed, Iterable) for listed in choices) or len(choices) != prompts:
+    distinct = {id(listed): listed for listed in choices}
+    if not all(isinstance(listed, Iterable) for listed in distinct.values()) or len(choices) != prompts:
         raise KshotError(f"choices must be one list of strings, or a list for each of the {prompts} prompts")
-    lists = [_listed(listed, "each prompt's choices") for listed in choices]
-    if any(not hasattr(choice, "__len__") for listed in lists for choice in listed):
+    lists = {key: _listed(listed, "each prompt's choices") for key, listed in distinct.items()}
+    if any(not hasattr(choice, "__len__") for listed in lists.values() for choice in listed):
         raise KshotError("a choice must be a string or a list of token ids")
-    return lists
+    return [lists[id(listed)] for listed in choices]

@@ -17,7 +17,7 @@ from kshot.engine.checkpoint import load_parameters
 from kshot.engine.files import ModelFiles, locate
 from kshot.engine.framing import Framer, Reading, Texts
 from kshot.engine.heads import Head, head_layers, label_logits, span_logits, stack_config, summary_places, word_states
-from kshot.engine.packing import Item, lengths_of
+from kshot.engine.packing import Extents, Item, lengths_of
 from kshot.engine.passes import KIND, Floats, Passes, Progress, Rule, Work
 from kshot.engine.precision import Precision
 from kshot.engine.stack import Stack
@@ -146,7 +146,7 @@ class Encoder:
                 if self.head == "classifier":
                     list(self._labels(ops, [item]))
                 elif self.head == "span":
-                    list(self._passes.run(ops, [item], None, partial(span_logits, self.stack)))
+                    list(self._passes.run(ops, [item], None, self._span_logits))
                 else:
                     places = np.arange(len(item.tokens))[None]
                     list(self._passes.run(ops, [item], places, partial(self._word_scores, ops, item.tokens[None])))
@@ -172,8 +172,11 @@ class Encoder:
 
     def _spans(self, ops: TorchOps, readings: Sequence[Reading]) -> Iterator[Candidates]:
         items = [window.item for reading in readings for window in reading.windows]
-        logits = self._passes.run(ops, items, None, partial(span_logits, self.stack))
+        logits = self._passes.run(ops, items, None, self._span_logits)
         return (candidates(reading, [*islice(logits, len(reading.windows))]) for reading in readings)
+
+    def _span_logits(self, hidden: Tensor, lengths: Ints) -> Tensor:
+        return span_logits(self.stack, hidden, Extents.of(lengths, self.device))
 
     def _words(self, ops: TorchOps, texts: Sequence[tuple[Ints, Ints]], words: Ints) -> Iterator[Floats]:
         """Each text's scores for words [word, tokens] of one length."""

@@ -13,7 +13,7 @@ from kshot.engine.models import StackModel, TransformersModel
 from kshot.engine.picking import Picker, Row
 from kshot.engine.precision import Precision
 from kshot.engine.runner import Budget, Runner, TokenScores
-from kshot.engine.tokens import ID_BYTES, Request
+from kshot.engine.tokens import ID_BYTES, Request, scored_tokens
 from kshot.errors import KshotError
 from kshot.kernels.strict import strict_products
 from kshot.kernels.twins import TorchOps
@@ -62,27 +62,23 @@ class Executor:
                 logging.getLogger(__name__).warning("out of memory: the token budget is now %d", self.budget.tokens)
             self.asked = asked
 
-    def run(
+    def queue(
         self,
         ops: TorchOps,
         requests: Sequence[Request],
         rows: Sequence[Row] = (),
         picker: Picker | None = None,
         report: Callable[[float], None] = _quiet,
-        meanwhile: Callable[[], object] | None = None,
-    ) -> TokenScores:
-        """`meanwhile` is host work to do after the device's is queued, and before waiting for it."""
+    ) -> Callable[[], TokenScores]:
+        """As `Runner.run`."""
         if ops not in self._runners:
             self._runners[ops] = self.model.runner(ops, self._budget_for(ops))
         runner = self._runners[ops]
         before = runner.computed
         fetch = runner.run(requests, rows, picker, report)
-        if meanwhile and ops.device.type != "cpu":
-            meanwhile()
-        scores = fetch()
         self.computed += runner.computed - before
         report(1.0)
-        return scores
+        return fetch
 
     def _budget_for(self, ops: TorchOps) -> Budget:
         """On a CPU, fp32 that only checks 16 bits takes smaller chunks: it has few rows, at twice the bytes."""
@@ -104,12 +100,12 @@ class Executor:
             if kind and precision.checks(kind) and not precision.accept(kind, logprobs[~np.isfinite(logprobs)], 0):
                 raise StartAgain
             raise KshotError("the model's scores are not finite: use the precision auto, or check its weights")
-        if not kind or not len(rows := precision.sample(kind, [requests[start].ids for start in bounds[:-1]])):
+        if not kind or not len(rows := precision.sample(kind, [requests[start][0] for start in bounds[:-1]])):
             return
-        ends = np.cumsum([request.scored for request in requests])
+        ends = np.append(0, np.cumsum(scored_tokens(requests)))
         for row in rows:
             chosen = range(bounds[row], bounds[row + 1])
-            checked = [(requests[i], logprobs[ends[i] - requests[i].scored : ends[i]].copy()) for i in chosen]
+            checked = [(requests[i], logprobs[ends[i] : ends[i + 1]].copy()) for i in chosen]
             self._due.setdefault(kind, []).append(checked)
         if not precision.has_passed(kind):
             self.settle()
@@ -124,11 +120,11 @@ class Executor:
         sample, found = [request for row in rows for request, _ in row], [part for row in rows for _, part in row]
         contexts = []
         if kind == "labels" and not precision.has_passed(kind):  # a few labels are too little to judge a model by
-            contexts = [c for row in rows if (c := _context_of(row[0][0])).scored]
+            contexts = [_end_of(context) for ((context, _), _), *_ in rows if len(context) > ID_BYTES]
         if contexts:
-            found.append(self.run(precision.fast, contexts).logprobs)
-        errors = np.concatenate(found) - self.run(precision.exact, sample + contexts).logprobs
-        counts = np.array([request.scored for request in sample])
+            found.append(self.queue(precision.fast, contexts)().logprobs)
+        errors = np.concatenate(found) - self.queue(precision.exact, sample + contexts)().logprobs
+        counts = scored_tokens(sample)
         errors, of_contexts = np.split(errors, [counts.sum()])
         if kind == "labels":
             errors = np.add.reduceat(errors, np.cumsum(counts) - counts) / counts
@@ -136,6 +132,6 @@ class Executor:
             raise StartAgain
 
 
-def _context_of(request: Request) -> Request:
-    context = request.ids[: -request.scored * ID_BYTES]
-    return Request(context, min(CONTEXT_CHECKED, len(context) // ID_BYTES - 1))
+def _end_of(context: bytes) -> Request:
+    cut = max(len(context) - CONTEXT_CHECKED * ID_BYTES, ID_BYTES)
+    return context[:cut], context[cut:]

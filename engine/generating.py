@@ -11,7 +11,7 @@ from kshot.engine.executor import Executor
 from kshot.engine.groups import Ticker, sorted_groups
 from kshot.engine.picking import Picker, Row
 from kshot.engine.results import Generation
-from kshot.engine.tokens import ID_BYTES, Request, Text, pack_ids
+from kshot.engine.tokens import ID_BYTES, Prompt, Request, Text, pack_ids, read_tokens, scored_tokens
 
 KIND = "text"
 
@@ -19,7 +19,7 @@ KIND = "text"
 def generate_texts(
     executor: Executor,
     picker: Picker,
-    prompts: Sequence[Text],
+    prompts: Sequence[Prompt],
     passages: Sequence[str] | None,
     choices: Sequence[Sequence[Text]],
     ticker: Ticker,
@@ -36,14 +36,14 @@ def generate_texts(
     for group in sorted_groups(prompts, [1 + len(listed) for listed in choices]):
         rows, requests = tokenise(group)
         lengths = [len(row.prompt) // ID_BYTES + picker.max_new_tokens - 1 for row in rows]
-        executor.admit(lengths + [len(request.ids) // ID_BYTES - 1 for request in requests])
-        found = executor.run(ops, requests, rows, picker, ticker.within(len(results), len(group)))
+        executor.admit(lengths + read_tokens(requests))
+        found = executor.queue(ops, requests, rows, picker, ticker.within(len(results), len(group)))()
         executor.asked -= sum(picker.max_new_tokens - len(row.tokens) for row in rows)
-        by_choice = zip(requests, np.split(found.logprobs, np.cumsum([r.scored for r in requests])), strict=False)
+        by_choice = zip(requests, np.split(found.logprobs, np.cumsum(scored_tokens(requests))), strict=False)
         checked, bounds = [], [0]  # each row's output as a request, then its choices, with their tokens' scores
         for i, row in zip(group, rows, strict=True):
             scored = [next(by_choice) for _ in choices[i]]
-            checked += [(Request(row.prompt + pack_ids(row.tokens), len(row.tokens)), np.array(row.logprobs)), *scored]
+            checked += [((row.prompt, pack_ids(row.tokens)), np.array(row.logprobs)), *scored]
             bounds.append(len(checked))
             sums = np.array([logprobs.sum(dtype=np.float64) for _, logprobs in scored])
             results[i] = Generation(row.text or "", sum(row.logprobs), row.tokens, row.truncated, sums)

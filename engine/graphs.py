@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kshot.engine.cache import KVCache
+from kshot.engine.replay import Replays
 from kshot.engine.stack import Batch, Stack
 from kshot.kernels.plan import PAGE, Ints, Plan, staged, tile_pages
 from kshot.kernels.twins import TorchOps
@@ -18,49 +17,16 @@ from kshot.kernels.twins import TorchOps
 STEP_TILE = 16  # decoded rows share few keys, so narrow tiles waste less and make more programs
 ROW_STRIDE = 128
 
-Forward = Callable[[], Tensor]
-
-_streams: WeakKeyDictionary[TorchOps, torch.cuda.Stream] = WeakKeyDictionary()  # cuBLAS keeps a workspace for each
-
 
 def padded_rows(rows: int) -> int:
     """A power of two up to `ROW_STRIDE`, and then a multiple of it."""
     return max(STEP_TILE, 1 << (rows - 1).bit_length()) if rows <= ROW_STRIDE else -(-rows // ROW_STRIDE) * ROW_STRIDE
 
 
-class Recorder:
-    """Captures graphs into one pool of memory. So a graph's result lasts only until another is replayed."""
-
-    def __init__(self, ops: TorchOps) -> None:
-        if ops not in _streams:
-            _streams[ops] = torch.cuda.Stream(ops.device)
-        self._stream, self._pool = _streams[ops], torch.cuda.graph_pool_handle()
-
-    def capture(self, forward: Forward) -> Forward:
-        """Records a call that has run before, without running it.
-
-        `torch.cuda.graph` would also wait for the device and empty the allocator's cache, in the middle of decoding.
-        """
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # other threads may go on using CUDA
-            try:
-                result = forward()
-            finally:
-                graph.capture_end()
-        return partial(_replay, graph, result)
-
-
-def _replay(graph: torch.cuda.CUDAGraph, result: Tensor) -> Tensor:
-    graph.replay()
-    return result
-
-
 class StepGraphs:
     """Runs decoding steps on padded rows and static inputs.
 
-    The first step of a size runs plainly, which compiles the kernels; the second is captured. Graphs hold the KV
-    cache's addresses, so all are dropped when it grows.
+    Graphs hold the KV cache's addresses, so all are dropped when it grows.
     """
 
     def __init__(self, stack: Stack, ops: TorchOps, cache: KVCache, most_rows: int) -> None:
@@ -76,16 +42,10 @@ class StepGraphs:
         inputs = self._padded(size, tokens, positions, slots, places)
         flat = staged(inputs, self._ops.device)
         self._buffer[: len(flat)].copy_(flat, non_blocking=True)
-        if size not in self._plain:
-            self._plain[size] = self._reading_buffer([len(array) for array in inputs[:-1]])
-        elif size not in self._graphs:
-            self._graphs[size] = self._recorder.capture(self._plain[size])
-        return self._graphs.get(size, self._plain[size])()[: len(tokens)]
+        return self._replays.run(size, partial(self._from_buffer, [len(array) for array in inputs[:-1]]))[: len(tokens)]
 
     def _start_afresh(self) -> None:
-        self._plain: dict[int, Forward] = {}
-        self._graphs: dict[int, Forward] = {}
-        self._recorder = Recorder(self._ops)
+        self._replays = Replays(self._ops)
         pages, tiles = len(self._cache.layers[0]), self._most_rows // STEP_TILE
         room = 4 * self._most_rows + 2 * pages * PAGE + tiles + 1 + tiles * pages  # at most, each tile sees every page
         self._buffer = torch.empty(room, dtype=torch.int32, device=self._ops.device)
@@ -99,8 +59,8 @@ class StepGraphs:
         empty_tiles = np.full(size // STEP_TILE + 1 - len(offsets), len(pages))
         return [*rows, ranges.first, ranges.stop, np.append(offsets, empty_tiles), pages]
 
-    def _reading_buffer(self, lengths: list[int]) -> Forward:
+    def _from_buffer(self, lengths: list[int]) -> Tensor:
         parts = self._buffer.split_with_sizes([*lengths, len(self._buffer) - sum(lengths)])
         tokens, positions, slots, places, first, stop, offsets, pages = parts
         batch = Batch(tokens, positions, Plan(STEP_TILE, slots, places, first, stop, offsets, pages))
-        return partial(self._stack.forward, self._ops, batch, self._cache.layers)
+        return self._stack.forward(self._ops, batch, self._cache.layers)

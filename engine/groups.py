@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, pairwise
 from typing import TypeVar
 
-import numpy as np
+import torch
 
 from kshot.engine.results import Progress
-from kshot.engine.tokens import ID_BYTES, Text
-from kshot.errors import KshotError
+from kshot.engine.tokens import Prompt
 
 GROUP_PROMPTS = 4096
 GROUP_BYTES = 8 << 20  # of token ids, roughly: a character of text makes about one
@@ -18,37 +17,26 @@ GROUP_BYTES = 8 << 20  # of token ids, roughly: a character of text makes about 
 T = TypeVar("T")
 
 
-def sorted_groups(prompts: Sequence[Text], copies: Sequence[int]) -> list[list[int]]:
+def sorted_groups(prompts: Sequence[Prompt], copies: Sequence[int]) -> list[list[int]]:
     """The prompts' indices, with shared prefixes side by side. Prompt i makes `copies[i]` sequences."""
-    keys = [prompt if isinstance(prompt, str) else _sortable(prompt) for prompt in prompts]
     groups: list[list[int]] = []
     size = GROUP_BYTES
-    for i in sorted(range(len(keys)), key=keys.__getitem__):
-        if size >= GROUP_BYTES or len(groups[-1]) == GROUP_PROMPTS:
-            groups.append([])
-            size = 0
-        groups[-1].append(i)
-        size += len(prompts[i]) * copies[i] * (1 if isinstance(prompts[i], str) else ID_BYTES)
+    for kind in (str, bytes):
+        for i in sorted((i for i, each in enumerate(prompts) if isinstance(each, kind)), key=prompts.__getitem__):
+            if size >= GROUP_BYTES or len(groups[-1]) == GROUP_PROMPTS:
+                groups.append([])
+                size = 0
+            groups[-1].append(i)
+            size += len(prompts[i]) * copies[i]
     return groups
 
 
-def _sortable(ids: Text) -> str:
-    try:
-        return np.asarray(ids, np.int32).reshape(len(ids)).tobytes().decode("latin-1")
-    except (TypeError, ValueError, OverflowError) as error:
-        raise KshotError(f"a prompt must be a string or a list of token ids, not {ids!r:.40}") from error
-
-
-def prepared(
-    groups: list[list[int]], prepare: Callable[[list[int]], T]
-) -> Iterator[tuple[list[int], T, Callable[[], object]]]:
-    """Each group, what `prepare` makes of it, and a call that prepares the next one early, while a device is busy.
+def one_behind(queued: Iterable[T], device: torch.device) -> Iterable[T]:
+    """On a GPU, holds each item back until the next is queued, so that the card has work while the host reads it.
 
     A thread would not do: it would hold the interpreter's lock just when kernels should be launched.
     """
-    made = lru_cache(1)(lambda i: prepare(groups[i]))
-    for i, group in enumerate(groups):
-        yield group, made(i), partial(made, min(i + 1, len(groups) - 1))
+    return queued if device.type == "cpu" else (item for item, _ in pairwise(chain(queued, [None])))  # type: ignore[misc]
 
 
 class Ticker:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kshot.engine.config import DECODERS, ENCODERS, Config, UnsupportedModel, read_config
-from kshot.engine.packing import unpacked
+from kshot.engine.packing import Extents
 from kshot.engine.stack import Stack
 from kshot.errors import KshotError
 from kshot.kernels.layers import Linear
@@ -53,9 +53,9 @@ def label_logits(stack: Stack, hidden: Tensor, drop: Callable[[Tensor], Tensor] 
     return apply(hidden, stack.linear("classifier")).float()
 
 
-def span_logits(stack: Stack, hidden: Tensor, lengths: Ints) -> Tensor:
+def span_logits(stack: Stack, hidden: Tensor, extents: Extents) -> Tensor:
     """[tokens, width] -> fp32 [sequences, longest, 2] for an answer's first and last token; -inf past the end."""
-    return unpacked(apply(hidden, stack.linear("span")).float(), lengths, -torch.inf)
+    return extents.unpacked(apply(hidden, stack.linear("span")).float(), -torch.inf)
 
 
 def word_states(stack: Stack, ops: TorchOps, hidden: Tensor) -> Tensor:

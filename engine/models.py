@@ -6,7 +6,6 @@ import inspect
 import json
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -83,11 +82,12 @@ class TransformersModel:
         self, requests: Sequence[Request], rows: Sequence[Row], picker: Picker | None, report: Callable[[float], None]
     ) -> Callable[[], TokenScores]:
         parts, last = [], None
-        for done, (ids, scored) in enumerate(requests, 1):
-            if (ids[:-ID_BYTES], scored) != last:
-                last = ids[:-ID_BYTES], scored
-                logits, _ = self._forward(unpack_ids(ids)[:-1].tolist(), scored)
-            targets = upload([np.arange(scored), unpack_ids(ids)[-scored:]], self.ops.device)
+        for done, (context, continuation) in enumerate(requests, 1):
+            ids, scored = context + continuation[:-ID_BYTES], len(continuation) // ID_BYTES
+            if (ids, scored) != last:
+                last = ids, scored
+                logits, _ = self._forward(unpack_ids(ids).tolist(), scored)
+            targets = upload([np.arange(scored), unpack_ids(continuation)], self.ops.device)
             parts.append(read_targets(self.ops.score(logits, self.vocabulary, *targets), *targets))
             report(done / (len(requests) + len(rows)))
         for done, row in enumerate(rows, len(requests) + 1):
@@ -97,7 +97,7 @@ class TransformersModel:
                 logits, cache = self._forward(new, 1, cache)
                 picker.extend([row], self.ops, self.vocabulary, logits)
             report(done / (len(requests) + len(rows)))
-        return partial(fetch_targets, parts)
+        return fetch_targets(parts)
 
     def _forward(self, ids: list[int], read: int, cache: Any = None) -> tuple[Tensor, Any]:
         self.computed += len(ids)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from kshot.engine.stack import Batch
 from kshot.kernels.plan import Ints, Ranges, ragged_arange, upload
@@ -67,9 +68,22 @@ def pack(items: Sequence[Item], causal: bool, ops: TorchOps, rows: Ints | None =
     return Batch(tokens, device_positions, plan, rows_plan.places, rows_plan, types)
 
 
-def unpacked(values: torch.Tensor, lengths: Ints, fill: float) -> torch.Tensor:
-    """[tokens, ...] -> [sequences, longest, ...], padded with `fill`."""
-    longest = int(lengths.max())
-    (places,) = upload([ragged_arange(np.arange(len(lengths)) * longest, lengths)], values.device)
-    padded = values.new_full((len(lengths) * longest, *values.shape[1:]), fill)
-    return padded.index_copy(0, places.long(), values).unflatten(0, (len(lengths), longest))
+@dataclass(frozen=True)
+class Extents:
+    """Where packed sequences lie."""
+
+    lengths: Ints
+    longest: int  # no sequence is longer
+    bounds: Tensor  # [sequences + 1]  where each begins
+    places: Tensor  # [tokens]  in a grid of [sequences, longest]
+
+    @classmethod
+    def of(cls, lengths: Ints, device: torch.device, longest: int | None = None) -> Extents:
+        longest = longest or int(lengths.max())
+        arrays = [np.append(0, np.cumsum(lengths)), ragged_arange(np.arange(len(lengths)) * longest, lengths)]
+        return cls(lengths, longest, *upload(arrays, device))
+
+    def unpacked(self, values: Tensor, fill: float) -> Tensor:
+        """[tokens, ...] -> [sequences, longest, ...], padded with `fill`."""
+        padded = values.new_full((len(self.lengths) * self.longest, *values.shape[1:]), fill)
+        return padded.index_copy(0, self.places.long(), values).unflatten(0, (len(self.lengths), self.longest))

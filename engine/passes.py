@@ -12,12 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kshot.engine.groups import one_behind
 from kshot.engine.packing import Item, lengths_of, pack, rows_at, under_budget
 from kshot.engine.precision import Precision
 from kshot.engine.stack import Stack
 from kshot.errors import KshotError
 from kshot.kernels.native import NativeOps
-from kshot.kernels.plan import PAGE, Ints
+from kshot.kernels.plan import PAGE, Ints, download
 from kshot.kernels.strict import strict_products
 from kshot.kernels.twins import TorchOps
 
@@ -94,22 +95,22 @@ class Passes:
     ) -> Iterator[Floats]:
         """The rows of `head(hidden states, lengths)`, pass after pass.
 
-        `places` [items, n] are the positions whose states are wanted, or None for all. While a GPU computes one
-        pass, the caller reads the one before and the next is packed.
+        `places` [items, n] are the positions whose states are wanted, or None for all.
         """
         config, lengths = self.stack.config, lengths_of(items)
         if not ((lengths > 0) & (lengths <= config.context)).all():
             raise KshotError(f"a sequence must have from 1 to {config.context} tokens for this model: shorten the text")
-        running = torch.empty(0)
-        for part in under_budget(lengths, self.token_budget):
+
+        def queued(part: slice) -> Callable[[], Floats]:
             rows = None if places is None else rows_at(lengths[part], places[part])
             batch = pack(items[part], config.causal, ops, rows)
-            finished = running.cpu().numpy()
             caches = [self._cache(ops, len(batch.tokens))] * config.layers  # no layer reads another's keys
-            running = head(self.stack.forward(ops, batch, caches), lengths[part])
+            values = head(self.stack.forward(ops, batch, caches), lengths[part])
             self.computed += len(batch.tokens)
-            yield from finished
-        yield from running.cpu().numpy()
+            return download(values)
+
+        for fetch in one_behind(map(queued, under_budget(lengths, self.token_budget)), ops.device):
+            yield from fetch()
 
     def _results(
         self, work: Work[Input, Result], ops: TorchOps, inputs: Sequence[Input], progress: Progress | None = None

@@ -23,7 +23,7 @@ SAMPLED_ROWS = 64  # at a time: sampling needs each row's logits
 FIRST_NUCLEUS = 256  # tokens; sorting the whole vocabulary is seldom needed
 
 
-@dataclass
+@dataclass(slots=True)
 class Row:
     """One output in the making."""
 
@@ -49,6 +49,7 @@ class Picker:
     top_k: int | None
     top_p: float | None
     seed: int
+    _harmless: set[int] = field(default_factory=set, init=False)  # tokens met so far that can end no text
 
     def __post_init__(self) -> None:
         problems = {
@@ -81,11 +82,15 @@ class Picker:
     def extend(self, rows: Sequence[Row], ops: TorchOps, vocabulary: Vocabulary, hidden: Tensor) -> None:
         """Adds a token to each row, from its hidden state."""
         pick = self._within_spans if rows[0].span else self._sampled if self.temperature else self._greedy
-        for row, token, logprob in zip(rows, *pick(rows, ops, vocabulary, hidden), strict=True):
+        tokens, logprobs = pick(rows, ops, vocabulary, hidden)
+        harmless = self._harmless
+        harmless.update(token for token in set(tokens) - harmless if not self._may_stop(token))
+        for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
             row.tokens.append(token)
             row.logprobs.append(logprob)
-            row.text = self._stopped_text(row)
-            if row.text is None and len(row.tokens) == self.max_new_tokens:
+            if row.span or token not in harmless:
+                row.text = self._stopped_text(row)
+            if len(row.tokens) == self.max_new_tokens and row.text is None:
                 row.text, row.truncated = row.span.text() if row.span else self.tokens.decode(row.tokens), True
 
     def _greedy(self, rows: Sequence[Row], ops: TorchOps, vocabulary: Vocabulary, hidden: Tensor) -> tuple[list, list]:
@@ -133,12 +138,18 @@ class Picker:
     def _stop_ids(self) -> list[int]:
         """The tokens that end a span. Each stop string is tokenised as it would be after a word."""
         requests = self.tokens.requests(["a"], [self.stop])
-        return sorted({*self.tokens.ends, *(int(unpack_ids(ids)[-scored]) for ids, scored in requests)})
+        return sorted({*self.tokens.ends, *(int(unpack_ids(stop)[0]) for _, stop in requests)})
 
     @cached_property
     def _window(self) -> int:
         """Enough tokens to hold any stop string, and a character that they begin inside."""
         return max(len(stop.encode()) for stop in self.stop) + 4
+
+    def _may_stop(self, token: int) -> bool:
+        """Whether it is an end token, or may hold a stop string's last character or some of that one's bytes."""
+        # Alone it may lose a leading space, and doubled its bytes may join into a character.
+        text = self.tokens.decode([token]) + self.tokens.decode([token] * 2) if self.stop else ""
+        return token in self.tokens.ends or "\ufffd" in text or any(stop[-1] in text for stop in self.stop)
 
     def _stopped_text(self, row: Row) -> str | None:
         token = row.tokens[-1]
@@ -149,8 +160,6 @@ class Picker:
             return None
         if token in self.tokens.ends:
             return self.tokens.decode(row.tokens[:-1])
-        if not self.stop:
-            return None
         recent = self.tokens.decode(row.tokens[-self._window :])
         if not any(stop in recent for stop in self.stop):
             return None

@@ -15,11 +15,11 @@ from kshot.engine.cache import KVCache
 from kshot.engine.graphs import StepGraphs
 from kshot.engine.picking import Picker, Row
 from kshot.engine.stack import Stack
-from kshot.engine.tokens import ID_BYTES, Request, unpack_ids
+from kshot.engine.tokens import ID_BYTES, Request, scored_tokens, unpack_ids
 from kshot.engine.tree import Tree
 from kshot.engine.walk import Walk
 from kshot.kernels.layers import Vocabulary
-from kshot.kernels.plan import PAGE, Ints, upload
+from kshot.kernels.plan import PAGE, Ints, download, upload
 from kshot.kernels.twins import Scored, TorchOps
 
 
@@ -64,19 +64,23 @@ def read_targets(scored: Scored, rows: Tensor, tokens: Tensor) -> Tensor:
     return torch.stack([scored.targets, leads, greedy.float()])
 
 
-def fetch_targets(parts: list[Tensor], order: Ints | slice = slice(None)) -> TokenScores:
-    """Waits for the device. `order` says where each target goes."""
-    found = torch.cat(parts, dim=1).cpu().numpy() if parts else np.empty((3, 0), np.float32)
-    ordered = np.empty_like(found)
-    ordered[:, order] = found
-    return TokenScores(ordered[0], ordered[1], ordered[2] > 0)
+def fetch_targets(parts: list[Tensor], order: Ints | slice = slice(None)) -> Callable[[], TokenScores]:
+    """A call that waits for the parts. `order` says where each target goes."""
+    wait = download(torch.cat(parts, dim=1) if parts else torch.empty(3, 0))
+
+    def fetch() -> TokenScores:
+        ordered = np.empty_like(found := wait())
+        ordered[:, order] = found
+        return TokenScores(ordered[0], ordered[1], ordered[2] > 0)
+
+    return fetch
 
 
 class Targets:
     """The tokens to score, in the order in which the walk reaches the places that predict them."""
 
     def __init__(self, requests: Sequence[Request], places: Ints) -> None:
-        tokens = unpack_ids(b"".join(ids[-scored * ID_BYTES :] for ids, scored in requests))
+        tokens = unpack_ids(b"".join([continuation for _, continuation in requests]))
         self._order = np.argsort(places, kind="stable")
         self._places, self._tokens = places[self._order], tokens[self._order]
         self._done = 0
@@ -90,7 +94,7 @@ class Targets:
             rows, tokens = upload([np.searchsorted(places, self._places[due]), self._tokens[due]], ops.device)
             self._parts.append(read_targets(ops.score(hidden, vocabulary, rows, tokens), rows, tokens))
 
-    def fetch(self) -> TokenScores:
+    def fetch(self) -> Callable[[], TokenScores]:
         return fetch_targets(self._parts, self._order)
 
 
@@ -106,8 +110,8 @@ class TreeRunner:
     def run(
         self, requests: Sequence[Request], rows: Sequence[Row], picker: Picker | None, report: Callable[[float], None]
     ) -> Callable[[], TokenScores]:
-        sequences = [row.prompt for row in rows] + [request.ids[:-ID_BYTES] for request in requests]
-        tree = Tree(sequences, [1] * len(rows) + [request.scored for request in requests], leaves=len(rows))
+        sequences = [row.prompt for row in rows] + [context + rest[:-ID_BYTES] for context, rest in requests]
+        tree = Tree(sequences, np.append(np.ones(len(rows), int), scored_tokens(requests)), leaves=len(rows))
         walk = Walk(self.stack, self.ops, self.cache, tree)
         targets = Targets(requests, tree.read_places[len(rows) :])
         if picker:
@@ -120,7 +124,7 @@ class TreeRunner:
             report(walk.computed / walk.size)
         walk.finish()
         self.computed += walk.size
-        return targets.fetch
+        return targets.fetch()
 
     def _prefill(self, walk: Walk, targets: Targets) -> tuple[Ints, Tensor]:
         places, hidden = walk.advance(self.budget.tokens)
@@ -159,10 +163,9 @@ class TreeRunner:
 
     def _step(self, walk: Walk, rows: Sequence[Row]) -> Tensor:
         """Computes each row's newest token, in a page of the row's own."""
-        state = [
-            (row.tokens[-1], len(row.prompt) // ID_BYTES + len(row.tokens) - 1, row.slot + 1, row.place) for row in rows
-        ]
-        tokens, positions, slots, places = np.array(state, np.int32).T
+        tokens, places = np.array([row.tokens[-1] for row in rows]), np.array([row.place for row in rows])
+        positions = np.array([len(row.prompt) // ID_BYTES + len(row.tokens) for row in rows]) - 1
+        slots = np.array([row.slot for row in rows]) + 1
         full = slots % PAGE == 0
         slots[full] = self.cache.allocate(int(full.sum())) * PAGE
         self.cache.ranges.show(slots, places, places + 1)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kshot.engine.executor import Executor
-from kshot.engine.groups import Ticker, prepared, sorted_groups
+from kshot.engine.groups import Ticker, one_behind, sorted_groups
 from kshot.engine.results import Rule, Scores
-from kshot.engine.tokens import ID_BYTES, Request, Text, Tokens
+from kshot.engine.runner import TokenScores
+from kshot.engine.tokens import Prompt, Request, Text, Tokens, read_tokens, scored_tokens
 from kshot.kernels.plan import ragged_arange
 
 
@@ -18,7 +19,7 @@ def score_choices(
     executor: Executor,
     tokens: Tokens,
     kind: str,
-    prompts: Sequence[Text],
+    prompts: Sequence[Prompt],
     choices: Sequence[Sequence[Text]],
     rules: Sequence[Rule] | None,
     ticker: Ticker,
@@ -47,7 +48,7 @@ def _score(
     executor: Executor,
     tokens: Tokens,
     kind: str | None,
-    prompts: Sequence[Text],
+    prompts: Sequence[Prompt],
     choices: Sequence[Sequence[Text]],
     ticker: Ticker,
 ) -> tuple[Scores, NDArray[np.bool_]]:
@@ -58,19 +59,21 @@ def _score(
     scores = Scores(np.full(shape, -np.inf), np.zeros(shape, np.int64), np.zeros(shape, bool))
     closest = np.full(shape, -np.inf)  # the smallest lead among a continuation's tokens
 
-    def tokenise(group: list[int]) -> list[Request]:
-        return tokens.requests([prompts[i] for i in group], [choices[i] for i in group])
+    def queued() -> Iterator[tuple[list[int], list[Request], Callable[[], TokenScores]]]:
+        done = 0
+        for group in sorted_groups(prompts, counts):
+            requests = tokens.requests([prompts[i] for i in group], [choices[i] for i in group])
+            executor.admit(read_tokens(requests))
+            yield group, requests, executor.queue(ops, requests, report=ticker.within(done, len(group)))
+            done += len(group)
 
-    done = 0
-    for group, requests, tokenise_next in prepared(sorted_groups(prompts, counts), tokenise):
-        executor.admit([len(request.ids) // ID_BYTES - 1 for request in requests])
-        found = executor.run(ops, requests, report=ticker.within(done, len(group)), meanwhile=tokenise_next)
-        widths, lengths = np.array([counts[i] for i in group]), np.array([request.scored for request in requests])
+    for group, requests, fetch in one_behind(queued(), ops.device):
+        found = fetch()
+        widths, lengths = np.array([counts[i] for i in group]), scored_tokens(requests)
         executor.check(kind, requests, found.logprobs, [0, *np.cumsum(widths).tolist()])
         where, starts = (np.repeat(group, widths), ragged_arange(0 * widths, widths)), np.cumsum(lengths) - lengths
         scores.logprobs[where] = np.add.reduceat(found.logprobs, starts, dtype=np.float64)
         scores.tokens[where], scores.greedy[where] = lengths, np.logical_and.reduceat(found.greedy, starts)
         closest[where] = np.minimum.reduceat(found.leads, starts)
-        done += len(group)
     executor.settle()
     return scores, np.abs(closest) < (precision.tie_margin(kind) if kind else 0)

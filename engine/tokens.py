@@ -6,8 +6,8 @@ A sequence of ids is kept as `bytes` (int32), which sort, hash and join at C spe
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,9 @@ ID_BYTES = 4
 BATCH = 1024  # texts; the tokeniser's own results take a hundred bytes a token
 SHORTEST_SHARED = 48  # characters; a shorter prefix costs less to tokenise again than to cut off
 Text = str | Sequence[int] | NDArray[np.integer]
+Prompt = str | bytes  # a `Text` whose ids, if it is ids, are checked and packed
+# A context, and the continuation to score. A plain tuple, because the garbage collector stops tracking those.
+Request = tuple[bytes, bytes]
 
 # Pairs that meet at a space that follows something else. Most tokenisers never join across such a space.
 PROBES = [
@@ -28,11 +31,12 @@ PROBES = [
 ]
 
 
-class Request(NamedTuple):
-    """A sequence whose last `scored` tokens are to be scored."""
+class Ending(NamedTuple):
+    """Makes a request of a prompt's ids: their last `dropped` bytes give way to `added`, and `continuation` follows."""
 
-    ids: bytes
-    scored: int
+    dropped: int
+    added: bytes
+    continuation: bytes
 
 
 def pack_ids(ids: Sequence[int] | NDArray[np.integer]) -> bytes:
@@ -43,9 +47,19 @@ def unpack_ids(ids: bytes) -> NDArray[np.int32]:
     return np.frombuffer(ids, np.int32)
 
 
-def common_length(a: Any, b: Any) -> int:
-    """The length of the prefix that two strings, or two `bytes`, share."""
-    low, high = 0, min(len(a), len(b))
+def scored_tokens(requests: Sequence[Request]) -> NDArray[np.intp]:
+    """How many tokens each continuation has."""
+    return np.array([len(continuation) for _, continuation in requests], np.intp) // ID_BYTES
+
+
+def read_tokens(requests: Sequence[Request]) -> list[int]:
+    """How many tokens the model reads for each request: all but the last."""
+    return [(len(context) + len(continuation)) // ID_BYTES - 1 for context, continuation in requests]
+
+
+def common_length(a: Any, b: Any, known: int = 0) -> int:
+    """The length of the prefix that two strings, or two `bytes`, share. It is `known` to be at least that."""
+    low, high = known, min(len(a), len(b))
     while low < high:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if a.startswith(b[low:middle], low) else (low, middle - 1)
@@ -72,7 +86,7 @@ class Tokens:
 
     def count(self, texts: Sequence[Text]) -> NDArray[np.int64]:
         """Each prompt's length in tokens."""
-        batches = (self.prompts(texts[i : i + 4 * BATCH]) for i in range(0, len(texts), 4 * BATCH))
+        batches = (self.prompts(self.packed(texts[i : i + 4 * BATCH])) for i in range(0, len(texts), 4 * BATCH))
         return np.fromiter((len(ids) // ID_BYTES for batch in batches for ids in batch), np.int64, len(texts))
 
     def offsets(self, text: str) -> NDArray[np.int64]:
@@ -115,64 +129,80 @@ class Tokens:
 
     def plain(self, text: Text) -> bytes:
         """One text's ids, with nothing added."""
-        return self.encode([text])[0] if isinstance(text, str) else self._checked(text)
+        return self.encode([text])[0] if isinstance(text, str) else self._checked([text])[0]
 
-    def prompts(self, texts: Sequence[Text]) -> list[bytes]:
+    def packed(self, texts: Sequence[Text]) -> list[Prompt]:
+        given = [text for text in texts if not isinstance(text, str)]
+        ids = (each for i in range(0, len(given), BATCH) for each in self._checked(given[i : i + BATCH]))
+        return [text if isinstance(text, str) else next(ids) for text in texts]
+
+    def prompts(self, texts: Sequence[Prompt]) -> list[bytes]:
         """What the model reads for each prompt. Token ids are taken as they are."""
         return [ids or self.start for ids in self._contexts(texts)]
 
-    def requests(self, prompts: Sequence[Text], choices: Sequence[Sequence[Text]]) -> list[Request]:
+    def requests(self, prompts: Sequence[Prompt], choices: Sequence[Sequence[Text]]) -> list[Request]:
         """One request for each choice of each prompt, in that order.
 
         A continuation's tokens are those of the joined string after the prefix that it shares with the context's own
         tokens. White space that ends the context belongs to the continuation.
         """
         stems = [prompt.rstrip() if isinstance(prompt, str) else prompt for prompt in prompts]
-        # The context's ids, the end of its text that the continuation may change, and the continuation.
-        joins: list[tuple[bytes, str, str | bytes]] = []
-        for prompt, stem, ids, endings in zip(prompts, stems, self._contexts(stems), choices, strict=True):
-            space, tail = "", ""
-            if isinstance(prompt, str) and isinstance(stem, str):
-                space, tail = prompt[len(stem) :], stem[self._last_cut(stem, len(stem)) :]
-            for ending in endings:
-                if not len(ending):
-                    raise KshotError("a continuation is empty: there is nothing to score")
-                if not isinstance(ending, str):
-                    joins.append((self.prompts([prompt])[0] if space else ids, "", self._checked(ending)))
-                else:
-                    ending = space + ending
-                    joins.append((ids, "" if self._cuts and ending[0] == " " else tail, ending))
-        texts = list({text for _, tail, end in joins if isinstance(end, str) for text in (tail, tail + end)})
-        pieces = dict(zip(texts, self.encode(texts), strict=True))
+        # Prompts that have the same choices and end alike, as a template's do, share the work on their endings.
+        joins = [
+            (id(listed), stem[self._last_cut(stem, len(stem)) :], str(prompt)[len(stem) :])
+            if isinstance(stem, str)
+            else (id(listed), "", "")
+            for prompt, stem, listed in zip(prompts, stems, choices, strict=True)
+        ]
+        distinct = dict(zip(joins, choices, strict=True))
+        found = self._endings([(tail, space, end) for (_, tail, space), listed in distinct.items() for end in listed])
+        endings = {join: list(islice(found, len(listed))) for join, listed in distinct.items()}
         return [
-            self._joined(ids, pieces[tail], pieces[tail + end]) if isinstance(end, str) else self._joined(ids, b"", end)
-            for ids, tail, end in joins
+            (ids[: len(ids) - dropped] + added or self.start, continuation)
+            for ids, join in zip(self._contexts(stems), joins, strict=True)
+            for dropped, added, continuation in endings[join]
         ]
 
-    def _joined(self, context: bytes, tail: bytes, rewritten: bytes) -> Request:
-        """The request in which `rewritten` takes the place of the context's `tail`."""
-        kept = common_length(tail, rewritten) // ID_BYTES * ID_BYTES if tail else 0
-        if kept == len(rewritten):
-            raise KshotError("a continuation has no tokens: there is nothing to score")
-        context = context[: len(context) - len(tail) + kept] or self.start
-        return Request(context + rewritten[kept:], (len(rewritten) - kept) // ID_BYTES)
+    def _endings(self, joins: list[tuple[str, str, Text]]) -> Iterator[Ending]:
+        """For each end of a context that a continuation may change, white space after that, and continuation."""
+        if not all(len(end) for _, _, end in joins):
+            raise KshotError("a continuation is empty: there is nothing to score")
+        rewrites = [(tail, space + end if isinstance(end, str) else space) for tail, space, end in joins]
+        rewrites = [("" if not more or (self._cuts and more[0] == " ") else tail, more) for tail, more in rewrites]
+        texts = list({text for tail, more in rewrites for text in (tail, tail + more)})
+        pieces = dict(zip(texts, self.encode(texts), strict=True))
+        given = iter(self._checked([end for _, _, end in joins if not isinstance(end, str)]))
+        for (tail, more), (_, _, end) in zip(rewrites, joins, strict=True):
+            old, new = pieces[tail], pieces[tail + more]
+            if not isinstance(end, str):
+                yield Ending(len(old), new, next(given))
+                continue
+            kept = common_length(old, new) // ID_BYTES * ID_BYTES
+            if kept == len(new):
+                raise KshotError("a continuation has no tokens: there is nothing to score")
+            yield Ending(len(old) - kept, b"", new[kept:])
 
-    def _contexts(self, texts: Sequence[Text]) -> list[bytes]:
-        strings = sorted({text for text in texts if isinstance(text, str)})
+    def _contexts(self, texts: Sequence[Prompt]) -> list[bytes]:
+        strings = sorted(dict.fromkeys(text for text in texts if isinstance(text, str)))
         encoded = dict(zip(strings, self._encode_sorted(strings), strict=True))
-        return [encoded[text] if isinstance(text, str) else self._checked(text) for text in texts]
+        return [encoded[text] if isinstance(text, str) else text for text in texts]
 
-    def _checked(self, ids: Any) -> bytes:
-        array = np.asarray(ids)
-        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise KshotError(f"a prompt or continuation must be a string or a list of token ids, not {ids!r:.40}")
-        if array.size and not 0 <= array.min() <= array.max() < self.size:
+    def _checked(self, given: list[Any]) -> list[bytes]:
+        try:
+            arrays = [np.asarray(ids) for ids in given]
+        except ValueError as error:
+            raise KshotError("a prompt or continuation must be a string or a flat list of token ids") from error
+        for ids, array in zip(given, arrays, strict=True):
+            if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+                raise KshotError(f"a prompt or continuation must be a string or a list of token ids, not {ids!r:.40}")
+        if arrays and (joined := np.concatenate(arrays)).size and not 0 <= joined.min() <= joined.max() < self.size:
             raise KshotError(f"a token id is outside this model's vocabulary, 0 to {self.size - 1}")
-        return pack_ids(array)
+        return [pack_ids(array) for array in arrays]
 
     def _encode_sorted(self, texts: list[str]) -> list[bytes]:
         """Each text takes the ids of what it shares with the one before, and is cut where later ones leave it."""
-        shared = [0, *(self._last_cut(b, common_length(a, b)) for a, b in pairwise(texts))]
+        trunk = common_length(texts[0], texts[-1]) if texts else 0
+        shared = [0, *(self._last_cut(b, common_length(a, b, trunk)) for a, b in pairwise(texts))]
         shared = [cut if cut >= SHORTEST_SHARED else 0 for cut in shared]
         bounds: list[list[int]] = []
         wanted: list[int] = []  # ascending: where the texts after this one leave it

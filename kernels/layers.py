@@ -22,10 +22,12 @@ class Linear:
 
     def part(self, start: int, stop: int) -> Linear:
         """The layer that gives only these outputs. It is the same object each time, so it is packed once."""
-        if (start, stop) not in self._parts or self.weight.requires_grad:
-            bias = None if self.bias is None else self.bias[start:stop]
-            self._parts[start, stop] = Linear(self.weight[start:stop], bias)
-        return self._parts[start, stop]
+        if (start, stop) in self._parts:
+            return self._parts[start, stop]
+        part = Linear(self.weight[start:stop], None if self.bias is None else self.bias[start:stop])
+        if not self.weight.requires_grad:  # a kept view would keep its step's autograd nodes alive
+            self._parts[start, stop] = part
+        return part
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,9 @@ Queries are cut into tiles, and each tile lists the pages that any of its querie
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,6 +45,19 @@ def staged(arrays: list[Ints], device: torch.device) -> Tensor:
 def upload(arrays: list[Ints], device: torch.device) -> tuple[Tensor, ...]:
     """Copies index arrays to the device as int32, in one transfer that does not wait for the device."""
     return staged(arrays, device).to(device, non_blocking=True).split_with_sizes([len(array) for array in arrays])
+
+
+def download(values: Tensor) -> Callable[[], NDArray[Any]]:
+    """Queues a copy to the host. The call that it gives waits for that copy, and not for what is queued later."""
+    if not values.is_cuda:
+        return values.numpy
+    copy, copied = values.to("cpu", non_blocking=True), torch.cuda.current_stream(values.device).record_event()
+
+    def wait() -> NDArray[Any]:
+        copied.synchronize()
+        return copy.numpy().copy()  # pinned memory is scarce
+
+    return wait
 
 
 def ragged_arange(starts: Ints, counts: Ints) -> Ints:

@@ -36,6 +36,38 @@ def triton_ops(monkeypatch):
     return lambda dtype: TritonOps(DEVICE, dtype)
 
 
+class PlainRecorder:
+    """Replays by calling again. As with a graph, each replay overwrites one result, and capturing runs nothing."""
+
+    def __init__(self, owner):
+        pass
+
+    def capture(self, forward):
+        results = []
+
+        def replay():
+            results.append(forward())
+            return results[0].copy_(results[-1])
+
+        return replay
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """The recorder of each capture. They are real on a GPU."""
+    from kshot.engine import replay
+
+    seen = []
+
+    class Counting(replay.Recorder if DEVICE.type == "cuda" else PlainRecorder):
+        def capture(self, forward):
+            seen.append(self)
+            return super().capture(forward)
+
+    monkeypatch.setattr(replay, "Recorder", Counting)
+    return seen
+
+
 @pytest.fixture
 def loose_cublas():
     """Sets every cuBLAS shortcut, as a caller might have, and gives the settings."""

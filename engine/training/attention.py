@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kshot.engine.packing import Extents
 from kshot.engine.training.dropout import Dropout, PooledDropout
 from kshot.kernels.plan import Ints, upload
 
@@ -68,10 +69,9 @@ class Layout:
 class Attention:
     """One pass's attention. Queries are all the tokens, or one token a sequence that sees the whole of it."""
 
-    def __init__(self, lengths: Ints, causal: bool, dropout: Dropout, rate: float, flash: Flash | None) -> None:
-        self.lengths, self.causal, self.dropout, self.rate, self.flash = lengths, causal, dropout, rate, flash
+    def __init__(self, extents: Extents, causal: bool, dropout: Dropout, rate: float, flash: Flash | None) -> None:
+        self.extents, self.causal, self.dropout, self.rate, self.flash = extents, causal, dropout, rate, flash
         self._layouts: dict[int, Layout] = {}
-        self._bounds: tuple[Tensor, ...] = ()
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """q [queries, heads, dim] and k, v [tokens, kv heads, dim] -> [queries, heads * dim]"""
@@ -83,11 +83,10 @@ class Attention:
         return self._grouped(q, k, v, scale).view(len(q), -1)
 
     def _flash(self, flash: Flash, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        if not self._bounds:
-            self._bounds = upload([np.append(0, np.cumsum(self.lengths)), np.arange(len(self.lengths) + 1)], q.device)
-        (bounds, singles), longest, whole = self._bounds, int(self.lengths.max()), len(q) == len(k)
+        bounds, longest, whole = self.extents.bounds, self.extents.longest, len(q) == len(k)
+        asking = bounds if whole else torch.arange(len(bounds), dtype=bounds.dtype, device=q.device)
         return flash(
-            *(q, k, v, bounds if whole else singles, bounds, longest if whole else 1, longest),
+            *(q, k, v, asking, bounds, longest if whole else 1, longest),
             dropout_p=self.rate,
             softmax_scale=scale,
             causal=self.causal and whole,
@@ -122,11 +121,11 @@ class Attention:
         return (torch.cat(rows) if len(rows) > 1 else rows[0]).index_select(0, layout.back)
 
     def _layout(self, whole: bool, q: Tensor) -> Layout:
-        heads = np.arange(q.shape[1])[:, None]
-        starts = np.cumsum(self.lengths) - self.lengths
+        heads, every_length = np.arange(q.shape[1])[:, None], self.extents.lengths
+        starts = np.cumsum(every_length) - every_length
         queries, keys, masks, shapes = [], [], [], []
-        for group in group_by_length(self.lengths, GROUP_COST[q.device.type]):
-            lengths = self.lengths[group, None, None]
+        for group in group_by_length(every_length, GROUP_COST[q.device.type]):
+            lengths = every_length[group, None, None]
             places = np.arange(lengths.max())
             keys.append(((starts[group, None, None] + np.minimum(places, lengths - 1)) * len(heads) + heads).ravel())
             queries.append(keys[-1] if whole else (group[:, None, None] * len(heads) + heads).ravel())

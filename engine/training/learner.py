@@ -35,10 +35,14 @@ class Learner(nn.Module):
         return next(self.parameters()).device
 
 
-def judge(logits: Tensor, items: Sequence[Item]) -> tuple[Tensor, Tensor]:
+def targets_of(items: Sequence[Item], device: torch.device) -> Tensor:
+    """[items, targets of an item]"""
+    (targets,) = upload([np.array([item.target for item in items]).ravel()], device)
+    return targets.long().view(len(items), -1)
+
+
+def judge(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """The cross-entropy of logits [items, classes, targets of an item], and whether all of an item's are right."""
-    (targets,) = upload([np.array([item.target for item in items]).ravel()], logits.device)
-    targets = targets.long().view(len(items), -1)
     return F.cross_entropy(logits, targets, reduction="none").mean(1), (logits.argmax(1) == targets).all(1)
 
 

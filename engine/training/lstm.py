@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from kshot.engine.files import reading
 from kshot.engine.framing import MAX_TOKENS
-from kshot.engine.packing import Item, lengths_of, positions_in, unpacked
+from kshot.engine.packing import Extents, Item, lengths_of, positions_in
 from kshot.engine.training.dropout import Dropout
-from kshot.engine.training.learner import WEIGHTS, Learner, judge, save_tensors
+from kshot.engine.training.learner import WEIGHTS, Learner, judge, save_tensors, targets_of
 from kshot.engine.training.ops import Arithmetic
 from kshot.kernels.plan import Ints, upload
 
@@ -57,7 +57,7 @@ class BiLstm(Learner):
         return Item(np.concatenate(parts), len(parts[0]) if self.pair else 0, target)
 
     def forward(self, items: Sequence[Item], arithmetic: Arithmetic, dropout: Dropout | None) -> tuple[Tensor, Tensor]:
-        return judge(self.logits(items, dropout)[..., None], items)
+        return judge(self.logits(items, dropout)[..., None], targets_of(items, self.device))
 
     def logits(self, items: Sequence[Item], dropout: Dropout | None = None) -> Tensor:
         """[items, labels]"""
@@ -82,7 +82,8 @@ class BiLstm(Learner):
         reverse, ends = upload([mirrored, lengths], self.device)
         padding = (torch.arange(int(lengths.max()), device=self.device) >= ends[:, None])[..., None]
         inputs = {self.rightward: words, self.leftward: words.index_select(0, reverse)}
-        states = [lstm(unpacked(x, lengths, 0.0))[0] for lstm, x in inputs.items()]
+        extents = Extents.of(lengths, self.device)
+        states = [lstm(extents.unpacked(x, 0.0))[0] for lstm, x in inputs.items()]
         return torch.cat(states, dim=2).masked_fill(padding, -torch.inf).max(1).values
 
     def save(self, folder: Path) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import cast
 
 import numpy as np
 import torch
@@ -16,9 +17,11 @@ from torch.nn.parallel import DistributedDataParallel
 from kshot.engine.heap import Heap
 from kshot.engine.packing import Item, lengths_of, under_budget
 from kshot.engine.training.dropout import Dropout, Pool, PooledDropout
+from kshot.engine.training.graphs import TrainingGraphs
 from kshot.engine.training.learner import Learner
 from kshot.engine.training.ops import Arithmetic
 from kshot.engine.training.recipe import Recipe
+from kshot.engine.training.transformer import Inputs, Transformer
 from kshot.errors import KshotError
 
 TOKEN_BUDGETS = {"cpu": 1536, "cuda": 16384}
@@ -44,11 +47,17 @@ class Trainer:
             {"params": [p for p in self.parameters if p.dim() > 1], "weight_decay": recipe.weight_decay},
             {"params": [p for p in self.parameters if p.dim() == 1], "weight_decay": 0.0},
         ]
-        self.optimiser = torch.optim.AdamW(groups, recipe.learning_rate, fused=True)
+        on_gpu = self.device.type == "cuda"
+        self._rate = torch.zeros((), dtype=torch.float32 if on_gpu else torch.float64, device=self.device)
+        self.optimiser = torch.optim.AdamW(groups, self._rate, fused=True, capturable=on_gpu)
+        self.optimiser._warned_capturable_if_run_uncaptured = True  # fused steps are as fast either way
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.arithmetic.name == "fp16")
         self.rank, self.ranks = rank_and_size()
         self._heap = Heap()
         self._parallel = DistributedDataParallel(learner) if self.ranks > 1 else None
+        self._graphs: TrainingGraphs | None = None
+        if isinstance(learner, Transformer) and learner.flash and self.arithmetic.name == "bf16" and self.ranks == 1:
+            self._graphs = TrainingGraphs(learner, self)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -61,23 +70,15 @@ class Trainer:
 
     def step(self, batch: Sequence[Item]) -> float:
         """Learns from one batch, and gives its mean loss."""
-        while (loss := self._gradients(batch)) is None:
+        self._rate.fill_(self.recipe.rate(self.done, self.steps))
+        while (figures := self._attempt(batch)) is None:
             self.optimiser.zero_grad()
-        self.scaler.unscale_(self.optimiser)
-        norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
-        mean, size = torch.stack([self._summed(loss), norm]).tolist()
+        mean, size = figures.tolist()
         if not math.isfinite(mean) or not (math.isfinite(size) or self.scaler.is_enabled()):
             raise KshotError(
                 f"the {'gradient' if math.isfinite(mean) else 'loss'} is not finite at step {self.done + 1} "
                 f"in {self.arithmetic.name}: lower the learning rate, or use the precision fp32"
             )
-        for group in self.optimiser.param_groups:
-            group["lr"] = self.recipe.rate(self.done, self.steps)
-        # The fused kernel divides by this as it reads the gradients, so clipping takes no pass of its own.
-        self.optimiser.grad_scale = (norm / self.recipe.clip).clamp(min=1.0)  # type: ignore[attr-defined]
-        self.scaler.step(self.optimiser)  # in fp16, skips a step whose gradients overflowed
-        self.scaler.update()
-        self.optimiser.zero_grad()
         self._heap.after_step()
         self.done += 1
         return mean
@@ -97,12 +98,18 @@ class Trainer:
             raise KshotError(f"the validation loss is not finite after step {self.done}: lower the learning rate")
         return loss, score
 
-    def _gradients(self, batch: Sequence[Item]) -> Tensor | None:
-        """This rank's part of the mean loss, or None if the device ran out of memory and smaller passes may fit."""
+    def _attempt(self, batch: Sequence[Item]) -> Tensor | None:
+        """As `_update`, or None if the device ran out of memory and smaller passes may fit."""
+        lengths = lengths_of(batch)
+        pool = self._randomise(int(lengths.sum()))
+        if self._graphs and lengths.sum() <= self.token_budget:
+            with suppress(torch.OutOfMemoryError):
+                return self._graphs.run(batch, self._whole_step)
+            self._graphs = None  # they hold a second copy of the activations
+            return None
         try:
-            return self._accumulate(batch)
+            loss = self._accumulate(batch, pool)
         except torch.OutOfMemoryError as error:
-            lengths = lengths_of(batch)
             # Other ranks may already be waiting for this one's gradients.
             if self.ranks > 1 or min(self.token_budget, lengths.sum()) <= lengths.max():
                 raise KshotError(
@@ -111,10 +118,29 @@ class Trainer:
             self.token_budget = int(min(self.token_budget, lengths.sum())) // 2
             logging.getLogger(__name__).warning("out of memory: accumulating %d tokens at a time", self.token_budget)
             return None
+        return self._update(loss)
 
-    def _accumulate(self, batch: Sequence[Item]) -> Tensor:
+    def _whole_step(self, inputs: Inputs, count: int) -> Tensor:
+        with self.arithmetic.autocast():
+            loss = cast(Transformer, self.learner).losses(inputs, self.arithmetic, Dropout())[0][:count].mean()
+        loss.backward()
+        return self._update(loss.detach())
+
+    def _update(self, loss: Tensor) -> Tensor:
+        """Applies the gradients, unless one is not finite. Gives the ranks' summed loss and the gradients' norm."""
+        self.scaler.unscale_(self.optimiser)
+        norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+        # The fused kernel reads these two with the gradients, so clipping takes no pass of its own.
+        self.optimiser.grad_scale = (norm / self.recipe.clip).clamp(min=1.0)  # type: ignore[attr-defined]
+        self.optimiser.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        self.optimiser.zero_grad()
+        return torch.stack([self._summed(loss), norm])
+
+    def _accumulate(self, batch: Sequence[Item], pool: Pool | None) -> Tensor:
+        """This rank's part of the mean loss."""
         lengths = lengths_of(batch)
-        pool = self._randomise(int(lengths.sum()))
         first, stop = (len(batch) * rank // self.ranks for rank in (self.rank, self.rank + 1))
         weight = 1 / len(batch) if first < stop else 0.0  # a rank with no share still joins the reduction
         parts = [*under_budget(lengths[first : max(stop, first + 1)], self.token_budget)]

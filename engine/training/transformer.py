@@ -7,9 +7,8 @@ import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,17 +19,30 @@ from kshot.engine.config import Config
 from kshot.engine.files import locate
 from kshot.engine.framing import Framer
 from kshot.engine.heads import Head, head_layers, label_logits, span_logits, stack_config, summary_places
-from kshot.engine.packing import Item, lengths_of, pack, rows_at, unpacked
+from kshot.engine.packing import Extents, Item, lengths_of, pack, rows_at
 from kshot.engine.stack import Batch, Stack
 from kshot.engine.training.attention import Attention, find_flash
 from kshot.engine.training.dropout import Dropout
-from kshot.engine.training.learner import WEIGHTS, Learner, judge, save_tensors
+from kshot.engine.training.learner import WEIGHTS, Learner, judge, save_tensors, targets_of
 from kshot.engine.training.ops import Arithmetic, Rates, TrainingOps
 from kshot.errors import KshotError
 from kshot.kernels.backends import choose_device
-from kshot.kernels.plan import Ints, upload
+from kshot.kernels.twins import TorchOps
 
 INITIAL_DEVIATION = 0.02
+
+
+class Inputs(NamedTuple):
+    """Items on the device."""
+
+    batch: Batch
+    extents: Extents
+    targets: Tensor
+
+    def tensors(self) -> list[Tensor]:
+        batch, extents = self.batch, self.extents
+        every = batch.tokens, batch.positions, batch.types, batch.rows, extents.bounds, extents.places, self.targets
+        return [tensor for tensor in every if tensor is not None]
 
 
 class Transformer(Learner):
@@ -53,29 +65,35 @@ class Transformer(Learner):
         self.flash = find_flash(self.stack.device, config.head_dim)
 
     def forward(self, items: Sequence[Item], arithmetic: Arithmetic, dropout: Dropout | None) -> tuple[Tensor, Tensor]:
-        config, lengths = self.stack.config, lengths_of(items)
+        return self.losses(self.inputs(items), arithmetic, dropout)
+
+    def inputs(self, items: Sequence[Item], longest: int | None = None) -> Inputs:
+        causal, lengths = self.stack.config.causal, lengths_of(items)
+        rows = None if self.head == "span" or self.lm_weight else rows_at(lengths, summary_places(lengths, causal))
+        batch = pack(items, causal, TorchOps(self.device), rows)
+        return Inputs(batch, Extents.of(lengths, self.device, longest), targets_of(items, self.device))
+
+    def losses(self, inputs: Inputs, arithmetic: Arithmetic, dropout: Dropout | None) -> tuple[Tensor, Tensor]:
+        """As `forward`. With flash attention, only the inputs' tensors and sizes decide what it computes."""
+        config, (batch, extents, targets) = self.stack.config, inputs
         rates, lm_weight = (self.rates, self.lm_weight) if dropout else (Rates(), 0.0)
         dropout = dropout or Dropout()
-        attention = Attention(lengths, config.causal, dropout, rates.attention, self.flash)
+        attention = Attention(extents, config.causal, dropout, rates.attention, self.flash)
         ops = TrainingOps(arithmetic, attention, dropout, rates.hidden)
-        summaries = rows_at(lengths, summary_places(lengths, config.causal))
-        batch = pack(items, config.causal, ops, None if self.head == "span" or lm_weight else summaries)
         hidden = self.stack.forward(ops, batch, [None] * config.layers)
         drop = partial(dropout, rate=rates.head)
         if self.head == "span":
-            return judge(span_logits(self.stack, drop(hidden), lengths), items)
-        if not lm_weight:
-            return judge(label_logits(self.stack, hidden, drop)[..., None], items)
-        (rows,) = upload([summaries], self.device)
-        losses, correct = judge(label_logits(self.stack, hidden.index_select(0, rows), drop)[..., None], items)
-        return losses + lm_weight * self._language_losses(ops, batch, hidden, lengths), correct
+            return judge(span_logits(self.stack, drop(hidden), extents), targets)
+        summaries = hidden.index_select(0, extents.bounds[1:] - 1) if self.lm_weight else hidden
+        losses, correct = judge(label_logits(self.stack, summaries, drop)[..., None], targets)
+        return losses + lm_weight * self._language_losses(ops, inputs, hidden) if lm_weight else losses, correct
 
-    def _language_losses(self, ops: TrainingOps, batch: Batch, hidden: Tensor, lengths: Ints) -> Tensor:
+    def _language_losses(self, ops: TrainingOps, inputs: Inputs, hidden: Tensor) -> Tensor:
+        batch, extents, _ = inputs
         following = batch.tokens.roll(-1).long().masked_fill(batch.positions.roll(-1) == 0, -1)
         logits = ops.linear(hidden, self.stack.linear("vocabulary"))
         losses = F.cross_entropy(logits.float(), following, ignore_index=-1, reduction="none")
-        (counts,) = upload([np.maximum(lengths - 1, 1)], self.device)
-        return unpacked(losses, lengths, 0.0).sum(1) / counts
+        return extents.unpacked(losses, 0.0).sum(1) / (extents.bounds.diff() - 1).clamp(min=1)
 
 
 class Pretrained(Transformer):

@@ -8,6 +8,7 @@ from kshot.engine import Encoder, Engine, graphs
 from kshot.engine.packing import Item
 from kshot.engine.precision import Precision
 from kshot.engine.runner import TokenScores, TreeRunner
+from kshot.engine.tokens import scored_tokens
 from kshot.errors import KshotError
 from tests.gpu import DEVICE, needs_gpu
 
@@ -16,36 +17,6 @@ PROMPTS = [f"{SHARED} the plot is dull", f"{SHARED} the acting is bad and the fi
 GROUPED = ("llama", "qwen3")
 KERNELS = {"add_norm", "attend", "bias_activation", "logits", "merge", "rotate", "store", "summarise", "targets"}
 CHOICES = [" positive", " not so good"]
-
-
-class PlainRecorder:
-    """Replays by calling again. As with a graph, each replay overwrites one result, and capturing runs nothing."""
-
-    def __init__(self, ops):
-        pass
-
-    def capture(self, forward):
-        results = []
-
-        def replay():
-            results.append(forward())
-            return results[0].copy_(results[-1])
-
-        return replay
-
-
-@pytest.fixture
-def captures(monkeypatch):
-    """The recorder of each capture. They are real on a GPU."""
-    seen = []
-
-    class Counting(graphs.Recorder if DEVICE.type == "cuda" else PlainRecorder):
-        def capture(self, forward):
-            seen.append(self)
-            return super().capture(forward)
-
-    monkeypatch.setattr(graphs, "Recorder", Counting)
-    return seen
 
 
 @pytest.fixture
@@ -167,7 +138,7 @@ def test_a_chunk_never_waits_for_the_device(engines, monkeypatch):
     assert np.isfinite(fast.score(PROMPTS, CHOICES).logprobs).all()
 
 
-def test_the_next_group_is_tokenised_between_queueing_and_waiting(tiny_model, monkeypatch):
+def test_the_next_group_is_queued_before_waiting_for_this_one(tiny_model, monkeypatch):
     engine, events = Engine.load(tiny_model("gpt2"), "cpu", "fp32"), []
     requests = engine.tokens.requests
 
@@ -176,14 +147,14 @@ def test_the_next_group_is_tokenised_between_queueing_and_waiting(tiny_model, mo
 
         def run(self, queued, *rest):
             events.append("queue")
-            return lambda: events.append("wait") or TokenScores(*np.zeros((3, sum(r.scored for r in queued))))
+            return lambda: events.append("wait") or TokenScores(*np.zeros((3, scored_tokens(queued).sum())))
 
     monkeypatch.setattr("kshot.engine.groups.GROUP_PROMPTS", 2)
     monkeypatch.setattr(engine.model, "runner", lambda ops, budget: Queueing())
     monkeypatch.setattr(engine.tokens, "requests", lambda *texts: events.append("tokenise") or requests(*texts))
     engine.precision.fast.device = torch.device("cuda", 0)
     engine.score(PROMPTS, CHOICES)
-    assert events == ["tokenise", "queue", "tokenise", "wait", "queue", "wait"]
+    assert events == ["tokenise", "queue", "tokenise", "queue", "wait", "wait"]
 
 
 def test_weights_that_do_not_fit_are_refused_in_one_line(tiny_model, monkeypatch):

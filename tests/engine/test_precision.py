@@ -57,7 +57,7 @@ def test_a_fault_that_both_formats_share_is_caught(exact, tiny_model, precision,
     monkeypatch.setattr(NativeOps, op, lambda ops, x, *rest: right(ops, 30 * x, *rest))
     engine = Engine.load(tiny_model("gpt2"), "cpu", precision)
     assert_allclose(engine.score(PROMPTS, CHOICES).logprobs, truth, atol=1e-4)
-    assert "using torch for fp32" in caplog.text
+    assert "using torch" in caplog.text
 
 
 def test_a_kernel_that_goes_wrong_later_is_caught_on_sampled_rows(exact):

@@ -77,7 +77,7 @@ def test_ids_are_those_of_the_whole_string(name):
     for text, ending, request in zip(texts, endings, tokens.requests(texts, [[e] for e in endings]), strict=True):
         joined, own = whole(text + ending), whole(text.rstrip())
         kept = common_length("".join(map(chr, joined)), "".join(map(chr, own)))
-        assert (unpack_ids(request.ids).tolist(), request.scored) == (joined, len(joined) - kept)
+        assert [unpack_ids(ids).tolist() for ids in request] == [joined[:kept], joined[kept:]]
 
 
 def test_shared_text_is_tokenised_once(tokens, monkeypatch):
@@ -89,7 +89,7 @@ def test_shared_text_is_tokenised_once(tokens, monkeypatch):
 
 def test_a_token_that_spans_the_join_is_the_continuation(tokens):
     (request,) = tokens.requests(["Ans"], [["wer"]])
-    assert request == (tokens.start + tokens.plain("Answer"), 1)
+    assert request == (tokens.start, tokens.plain("Answer"))
 
 
 def test_white_space_belongs_to_the_continuation(tokens):
@@ -101,7 +101,7 @@ def test_white_space_belongs_to_the_continuation(tokens):
 def test_there_is_never_more_than_one_start_token(name, context):
     tokenizer = TOKENIZERS[name]()
     (request,) = Tokens(tokenizer, len(tokenizer)).requests([context], [[" is"]])
-    starts = unpack_ids(request.ids).tolist().count(tokenizer.bos_token_id)
+    starts = unpack_ids(b"".join(request)).tolist().count(tokenizer.bos_token_id)
     assert starts == (0 if (name, context) == ("gpt2", "it") else 1)
 
 

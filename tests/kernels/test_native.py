@@ -133,7 +133,9 @@ def test_attention_on_scattered_slots_ignores_hidden_keys(ops):
     q, (k, v) = torch.randn(40, 2, 32), torch.randn(2, 250, 2, 32)
     expected = attend(TWIN, q, k, v, ranges, slots, np.arange(40))
     k[200:] = v[200:] = torch.nan
-    torch.testing.assert_close(attend(ops, q, k, v, ranges, slots, np.arange(40)), expected, atol=tolerance(ops), rtol=0)
+    torch.testing.assert_close(
+        attend(ops, q, k, v, ranges, slots, np.arange(40)), expected, atol=tolerance(ops), rtol=0
+    )
 
 
 @pytest.mark.parametrize("poisoned", range(3))

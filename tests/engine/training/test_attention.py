@@ -1,41 +1,17 @@
 import inspect
 import sys
 from importlib.machinery import ModuleSpec
-from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 
+from kshot.engine.packing import Extents
 from kshot.engine.training.attention import Attention, find_flash, group_by_length, torch_flash
 from kshot.engine.training.dropout import Dropout, Pool, PooledDropout
 from kshot.engine.training.ops import Arithmetic, Rates
-from tests.engine.training.samples import gradients, labelled_items
-
-
-def fake_flash(calls):
-    def flash_attn_varlen_func(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0, softmax_scale=None,
-        causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, deterministic=False,
-        return_attn_probs=False, block_table=None,
-    ):  # fmt: skip
-        """flash-attn 2's signature and demands. Its causal mask is aligned to the bottom right."""
-        calls.append(dropout_p)
-        assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
-        assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32
-        assert (cu_seqlens_q[-1], cu_seqlens_k[-1]) == (len(q), len(k))
-        assert (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max()) == (max_seqlen_q, max_seqlen_k)
-        rows = []
-        for (a, b), (c, d) in zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True):
-            mask = torch.ones(b - a, d - c, dtype=torch.bool).tril(d - c - b + a if causal else d)
-            heads = [x.transpose(0, 1)[None] for x in (q[a:b], k[c:d], v[c:d])]
-            mixed = F.scaled_dot_product_attention(*heads, mask, dropout_p, scale=softmax_scale, enable_gqa=True)
-            rows.append(mixed[0].transpose(0, 1))
-        return torch.cat(rows)
-
-    return flash_attn_varlen_func
+from tests.engine.training.samples import fake_flash, gradients, labelled_items
 
 
 @pytest.mark.parametrize("family", ["bert", "qwen3"])
@@ -72,7 +48,7 @@ def test_the_best_kernel_that_can_run_is_chosen(monkeypatch):
 @pytest.mark.parametrize("queries", [2, 12])
 def test_the_call_to_torchs_kernel_fits_its_schema_and_is_differentiable(queries):
     q, k, v = (torch.empty(n, 4, 16, dtype=torch.half, device="meta", requires_grad=True) for n in (queries, 12, 12))
-    mixed = Attention(np.array([5, 7]), True, Dropout(), 0.1, torch_flash)(q, k, v, 0.25)
+    mixed = Attention(Extents.of(np.array([5, 7]), q.device), True, Dropout(), 0.1, torch_flash)(q, k, v, 0.25)
     assert (mixed.shape, mixed.requires_grad) == ((queries, 64), True)
 
 
@@ -100,7 +76,7 @@ def test_attention_dropout_zeroes_or_scales_each_weight(causal):
     lengths = np.array([3, 40, 12])
     q, k = torch.randn(2, 55, 4, 55, generator=torch.Generator().manual_seed(0))
     v = torch.eye(55)[:, None].expand(55, 4, 55)  # so the output is the weights themselves
-    plain = Attention(lengths, causal, Dropout(), 0.0, None)(q, k, v, 0.1)
-    dropped = Attention(lengths, causal, pooled(lengths), 0.25, None)(q, k, v, 0.1)
+    plain = Attention(Extents.of(lengths, q.device), causal, Dropout(), 0.0, None)(q, k, v, 0.1)
+    dropped = Attention(Extents.of(lengths, q.device), causal, pooled(lengths), 0.25, None)(q, k, v, 0.1)
     torch.testing.assert_close(dropped, plain * (dropped > 0) / 0.75)
     assert (dropped[plain > 0] == 0).float().mean() == pytest.approx(0.25, abs=0.03)

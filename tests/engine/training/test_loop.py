@@ -149,7 +149,7 @@ def test_passes_shrink_until_they_fit_and_the_gradient_stays(learner):
     roomy, small, found = learner(), learner(), []
     small.register_forward_pre_hook(cramped)
     for model in (roomy, small):
-        trainer = Trainer(model, RECIPE, steps=1)
+        trainer = Trainer(model, RECIPE, steps=2)
         trainer.optimiser.register_step_pre_hook(lambda *_, model=model: found.append(gradients(model)))
         trainer.step(ITEMS[:16])
     torch.testing.assert_close(*found)  # with dropout on
