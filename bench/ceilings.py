@@ -61,7 +61,8 @@ def measure_ceilings(device: torch.device, tiny: bool = False) -> Ceilings:
 
     with strict_products(device):
         precisions = dict.fromkeys(["fp32", fastest_precision(device)])
-        rates = {name: max(rate(choose_ops(device, name), *shape) for shape in shapes) for name in precisions}
+        tried = {name: [choose_ops(device, name), *[TorchOps(device)] * (name == "fp32")] for name in precisions}
+        rates = {name: max(rate(ops, *shape) for ops in every for shape in shapes) for name, every in tried.items()}
     array = torch.ones(1024 if tiny else STREAM_BYTES // 4, device=device)
     return Ceilings(rates, array.nbytes / min(call_seconds(array.sum, device, trial)))
 

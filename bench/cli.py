@@ -50,6 +50,10 @@ COMMANDS = {
     ),
     "techniques": ("what reuse, 16 bits and the precision check each contribute", "repeats size model data"),
     "goals": ("start-up, one warm query, 32 shots against none, and ten times the examples", "repeats size model data"),
+    "sweep": (
+        "other sizes, model families and thread counts beside the peers, and whole commands",
+        "only repeats size model encoder data one-process",
+    ),
     "gpu": ("kernels, scoring, decoding and training on a GPU, with nothing to download", "only repeats size tiny"),
 }
 

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import os
-import subprocess
-import sys
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
 
-import kshot
+from kshot.bench.commands import process_seconds
 from kshot.bench.jobs import DECODER, Prompts
 from kshot.bench.report import Columns, Report, Row, spread
 from kshot.bench.workloads import Workloads
 from kshot.engine.decoder import Engine
-from kshot.engine.meters import Meter, latency, milliseconds
+from kshot.engine.meters import Meter, latency
 from kshot.kernels.backends import choose_device
 
 COLUMNS: Columns = {"": ("goal", ""), "measured": ("value", ",.2f"), "unit": ("unit", ""), "spread": ("spread", ".0%")}
@@ -33,14 +29,6 @@ MANY = 4000  # rows of MNLI; a tenth of them is the smaller run
 def _row(goal: str, unit: str, values: Sequence[float]) -> Row:
     figures = {"goal": goal, "value": median(values), "unit": unit, "runs": list(values)}
     return figures | ({"spread": spread(values)} if len(values) > 1 else {})
-
-
-def process_seconds(*arguments: str) -> float:
-    """A new Python's whole life, with this copy of kshot on its path."""
-    path = os.pathsep.join(filter(None, [str(Path(kshot.__file__).parent.parent), os.environ.get("PYTHONPATH")]))
-    command, environment = [sys.executable, *arguments], os.environ | {"PYTHONPATH": path}
-    call = partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL, env=environment)
-    return milliseconds(call, torch.device("cpu")) / 1000
 
 
 def start_up(model: str, device: torch.device, repeats: int) -> list[Row]:

@@ -109,6 +109,13 @@ WORKLOADS: dict[str, Callable[[Contests], Contest]] = {
 }
 
 
+def installed(asked: Sequence[str]) -> list[str]:
+    peers = [peer for peer in asked if find_spec(PEERS[peer])]
+    if missing := [peer for peer in asked if peer not in peers]:
+        print(f"Left out, as not installed: {', '.join(missing)} (pip install 'kshot[peers]')")
+    return peers
+
+
 def run(
     out: Path,
     only: Sequence[str] | None = None,
@@ -122,10 +129,8 @@ def run(
     device: str = "auto",
     one_process: bool = False,
 ) -> None:
-    names, asked, where = selected(WORKLOADS, only, "workload"), selected(PEERS, against, "peer"), choose_device(device)
-    peers = [peer for peer in asked if find_spec(PEERS[peer])]
-    if missing := [peer for peer in asked if peer not in peers]:
-        print(f"Left out, as not installed: {', '.join(missing)} (pip install 'kshot[peers]')")
+    names, where = selected(WORKLOADS, only, "workload"), choose_device(device)
+    peers = installed(selected(PEERS, against, "peer"))
     names = [name for name in names if find_spec("lm_eval") or not name.startswith("harness")]
     workloads = Workloads(model, where, precision, size, data)
     if where.type == "cuda":

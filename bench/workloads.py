@@ -66,6 +66,22 @@ class Workloads:
             shown = shown[:-1]
         return self._prompts([wording.prompt(example, shown) for example in examples], choices, bool(shown))
 
+    def own_shots(self, name: str, count: int, shots: int) -> Prompts:
+        """Each example has demonstrations of its own."""
+        task, examples = self.examples(name, count)
+        wording = task.template(None)
+        texts = [wording.prompt(e, demonstrations(task, [e], shots, SEED + i)[0]) for i, e in enumerate(examples)]
+        return self._prompts(texts, wording.choices(examples[0]))
+
+    def excerpts(self, count: int, length: int) -> Prompts:
+        """Runs of `length` tokens from all over WikiText-2, each with two words to score."""
+        task, examples = self.examples("wikitext2")
+        text = "".join(task.template().query(example) for example in examples)
+        offsets, length = self.tokens.offsets(text), min(length, self.context - 4)
+        starts = random.Random(SEED).sample(range(len(offsets) - length), scaled(count, self.size))
+        texts = [text[offsets[start, 0] : offsets[start + length - 1, 1]].rstrip() or "." for start in starts]
+        return self._prompts(texts, [" the", " a"], room=self.context)
+
     def questions(self, count: int) -> Prompts:
         """SQuAD as lm-evaluation-harness asks it: an answer is generated, and " unanswerable" is scored."""
         task, examples = self.examples("squad_v2", count)
@@ -116,8 +132,8 @@ class Workloads:
         order, count = self.tokens.count(texts).argsort(kind="stable"), scaled(count, self.size)
         return [texts[i] for i in sorted(order[max(len(texts) - count, 0) // 2 :][:count])]
 
-    def _prompts(self, texts: list[str], choices: Sequence[str] = (), prefixed: bool = False) -> Prompts:
-        room = self.context - NEW_TOKENS * (not prefixed)
+    def _prompts(self, texts: list[str], choices: Sequence[str] = (), prefixed: bool = False, room: int = 0) -> Prompts:
+        room = room or self.context - NEW_TOKENS * (not prefixed)
         texts = [text for text, count in zip(texts, self.tokens.count(texts), strict=True) if count <= room]
         packed = self.tokens.prompts(texts)
         ids = [unpack_ids(each).tolist() for each in packed]

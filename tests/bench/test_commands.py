@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from kshot.bench import cases, ceilings, gpu, peers
+from kshot.bench import cases, ceilings, commands, gpu, peers
 from kshot.bench.cli import main
 from kshot.bench.kernels import ERRORS, error_of
+from kshot.eval.cli import main as eval_main
 from kshot.kernels.twins import TorchOps
 
 ROOT = Path(__file__).parents[2]
@@ -38,6 +39,22 @@ def test_peers(bench, tiny_model, data_dir):
     assert list(dict.fromkeys(row["workload"] for row in rows)) == [name for name in peers.WORKLOADS if name in names]
     assert {"kshot", "transformers", "lm-eval"} <= {row["contender"] for row in rows}
     assert all(row["agrees"] and row["lead"] > 0 for row in rows if row["contender"] != "kshot")
+
+
+def test_sweep(bench, tiny_model, data_dir):
+    names = ["one-prompt", "five-tokens", "full-context", "own-shots", "one-thread", "bert"]
+    models, threads = ("--model", tiny_model(), "--encoder", tiny_model("bert")), torch.get_num_threads()
+    results = bench("sweep", "--only", ",".join(names), *models, "--size", 0.05, "--repeats", 1, "--one-process")
+    rows = {row["workload"]: row for row in results["contests"] if row["contender"] == "transformers"}
+    assert list(rows) == names and all(row["agrees"] for row in rows.values())
+    assert rows["one-thread"]["threads"] == 1 and torch.get_num_threads() == threads
+    assert rows["one-prompt"]["median_ms"] > 0
+
+
+def test_the_sweeps_commands_succeed(bench, tiny_model, data_dir, monkeypatch):
+    monkeypatch.setattr(commands, "process_seconds", lambda *arguments: 1.0 + eval_main(arguments[3:]))
+    rows = bench("sweep", "--only", "commands", "--model", tiny_model(), "--size", 0.05, "--repeats", 1)["commands"]
+    assert [row["seconds"] for row in rows] == [1.0] * 8
 
 
 def test_techniques(bench, tiny_model, data_dir):
