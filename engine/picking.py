@@ -19,8 +19,7 @@ from kshot.kernels.layers import Vocabulary
 from kshot.kernels.plan import upload
 from kshot.kernels.twins import TorchOps
 
-SAMPLED_ROWS = 64  # at a time: sampling needs each row's logits
-FIRST_NUCLEUS = 256  # tokens; sorting the whole vocabulary is seldom needed
+SAMPLED_ROWS = {"cpu": 32, "cuda": 512}  # at a time: sampling needs each row's logits
 
 
 @dataclass(slots=True)
@@ -109,30 +108,30 @@ class Picker:
         return picked, [float(scores.max()) for scores in logprobs]
 
     def _sampled(self, rows: Sequence[Row], ops: TorchOps, vocabulary: Vocabulary, hidden: Tensor) -> tuple[list, list]:
-        draws = torch.tensor([row.random.random() for row in rows if row.random], device=hidden.device)
-        tokens, logprobs = [], []
-        for states, draw in zip(hidden.split(SAMPLED_ROWS), draws[:, None].split(SAMPLED_ROWS), strict=True):
-            model = ops.logits(states, vocabulary).log_softmax(1)
-            weights, candidates = self._candidates((model / self.temperature).softmax(1))
-            totals = weights.cumsum(1)
-            token = torch.searchsorted(totals, (1 - draw) * totals[:, -1:]).clamp(max=totals.shape[1] - 1)
+        tokens, logprobs, generators = [], [], [row.random for row in rows if row.random]
+        block = SAMPLED_ROWS[hidden.device.type]
+        for start in range(0, len(rows), block):
+            model = ops.logits(hidden[start : start + block], vocabulary).log_softmax(1)
+            top, candidates = model.topk(min(self.top_k, model.shape[1])) if self.top_k else (model, None)
+            token = self._drawn((top / self.temperature).softmax(1), generators[start : start + block])
             token = token if candidates is None else candidates.gather(1, token)
             tokens += token[:, 0].tolist()
             logprobs += model.gather(1, token)[:, 0].tolist()
         return tokens, logprobs
 
-    def _candidates(self, weights: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The weights that top-k and then top-p leave, and their tokens (None for all, in order)."""
-        if not (self.top_k or self.top_p):
-            return weights, None
-        size = weights.shape[1]
-        top, tokens = weights.topk(min(self.top_k or FIRST_NUCLEUS, size))
+    def _drawn(self, weights: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:
+        """[rows, 1]: a column for each row of probabilities, which it overwrites.
+
+        Top-p needs no sorting: where the likelier columns already hold that mass, the row draws again among them.
+        """
+        draws = torch.tensor([[1 - generator.random()] for generator in generators], device=weights.device)
+        totals = weights.cumsum(1)
+        columns = torch.searchsorted(totals, draws * totals[:, -1:]).clamp(max=totals.shape[1] - 1)
         if self.top_p:
-            while not self.top_k and top.shape[1] < size and top.sum(1).min() < self.top_p:
-                top, tokens = weights.topk(min(8 * top.shape[1], size))
-            mass = top.sum(1, keepdim=True) if self.top_k else 1.0
-            top = top * (top.cumsum(1) - top < self.top_p * mass)
-        return top, tokens
+            weights.masked_fill_(weights <= weights.gather(1, columns), 0)
+            if again := (weights.sum(1) >= self.top_p).nonzero()[:, 0].tolist():
+                columns[again] = self._drawn(weights[again], [generators[i] for i in again])
+        return columns
 
     @cached_property
     def _stop_ids(self) -> list[int]:

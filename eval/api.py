@@ -12,20 +12,18 @@ from typing import Any
 import pandas as pd
 
 from kshot.errors import KshotError
-from kshot.eval.cells import Cell, Settings
+from kshot.eval.cells import Cell, CellsFailed, Settings
 from kshot.eval.external import METHOD, score_file
 from kshot.eval.frozen import thaw
 from kshot.eval.methods import method_class
 from kshot.eval.methods.method import Runtime
 from kshot.eval.options import AXES, SEEDS, setting_values
-from kshot.eval.running.session import CellsFailed, Session
 from kshot.eval.store import Run
 from kshot.eval.studies.experiment import Experiment, TaskSource
 from kshot.eval.studies.plan import sample
 from kshot.eval.studies.study import Study, find_study
 from kshot.eval.tasks.loading import read_unlabelled
 from kshot.eval.tasks.placeholders import fields_used
-from kshot.kernels.backends import choose_device
 
 __all__ = ["CellsFailed", "Run", "compare", "demo", "finetune", "predict", "prompt", "report", "score", "study"]
 
@@ -59,6 +57,9 @@ def study(
 
     The preset is "paper" on a GPU and "quick" on a CPU. Other options replace the study's wherever they apply.
     """
+    from kshot.eval.running.session import Session  # only the calls that run a model pay for importing torch
+    from kshot.kernels.backends import choose_device
+
     session = Session.taken_from(options)
     source = None if target is None else _source(target, options)
     preset = preset or ("paper" if choose_device(session.device).type == "cuda" else "quick")
@@ -94,7 +95,7 @@ def score(
     cell = Cell(
         loaded.name, split or loaded.evaluation_splits[0], name or path.stem, METHOD, None, None, seed, settings
     )
-    run, scored = Session(out).open(loaded.name), sample(loaded, cell.split, settings.limit)
+    run, scored = Run.for_writing(out, loaded.name), sample(loaded, cell.split, settings.limit)
     return run.frame(score_file(run, loaded, cell, scored, path, Path(no_answer) if no_answer else None))
 
 
@@ -136,6 +137,7 @@ def predict(
     In fp32, the default here, rounding is too small for a row's company to move its confidence across the threshold.
     """
     from kshot.eval import deploy, export
+    from kshot.kernels.backends import choose_device
 
     opened = Run(run)
     write = export.writer(Path(out)) if out else None
@@ -153,6 +155,8 @@ def predict(
 
 
 def _experiment(task: File, method: str, options: dict[str, Any]) -> pd.DataFrame:
+    from kshot.eval.running.session import Session
+
     session = Session.taken_from(options)
     return session.carry_out(Study("", (Experiment.of(_source(task, options), method, options),)))
 

@@ -3,7 +3,12 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from kshot.errors import KshotError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 CALIBRATION = "calibration"
 """The split of held-out training rows. Choices are made on its cells, which are never reported as results."""
@@ -77,3 +82,13 @@ class Cell:
 def content_key(*parts: Any) -> str:
     """A short hash of JSON-able values, fit for a file name."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+class CellsFailed(KshotError):
+    """Some cells failed. The others are stored, and `finished` has them."""
+
+    def __init__(self, failed: dict[Cell, str], finished: "pd.DataFrame") -> None:
+        self.failed, self.finished = failed, finished
+        cell, error = next(iter(failed.items()))
+        count = "1 cell failed" if len(failed) == 1 else f"{len(failed)} cells failed, the first being"
+        super().__init__(error if finished.empty and len(set(failed.values())) == 1 else f"{count} {cell}: {error}")

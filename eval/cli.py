@@ -1,6 +1,7 @@
 """The command line: each command calls `kshot.eval.api` and prints what comes back."""
 
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,9 +47,9 @@ def main(argv: Sequence[str], prog: str = "kshot eval") -> int:
 
 def _run(command: str, options: dict[str, Any]) -> None:
     from kshot.eval import api, export, terminal
-    from kshot.eval.running.ranks import leads
 
-    if not leads():  # under torchrun, the first rank speaks for all, and the others only compute cells
+    if int(os.environ.get("RANK", 0)) and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        # Under torchrun, the first rank speaks for all, and the others only compute cells.
         logging.getLogger("kshot").setLevel(logging.ERROR)
         if command in ("study", "demo", "prompt", "finetune"):
             getattr(api, command)(**options)

@@ -39,6 +39,11 @@ class Run:
         self._stored: bytes | None = None
         self.refresh()
 
+    @classmethod
+    def for_writing(cls, out: str | os.PathLike[str] | None, name: str) -> "Run":
+        """The run in `out`, or else in runs/NAME. It is made if it is not there."""
+        return cls(Path(out).expanduser() if out else Path("runs", Path(name).name), create=True)
+
     @property
     def cells(self) -> list[Record]:
         return self._results["cells"]

@@ -1,6 +1,7 @@
 """Baselines from counts: a linear classifier on word n-grams, and an n-gram language model for perplexity."""
 
 import json
+import warnings
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -107,7 +108,9 @@ class Classifier:
     def fit(cls, terms: list[list[str]], examples: Sequence[Example], labels: int) -> "Classifier":
         vectoriser = _vectoriser(max_features=LARGEST_MODEL // labels)
         features = vectoriser.fit_transform(terms)
-        model = LogisticRegression(C=INVERSE_PENALTY, max_iter=1000).fit(features, [row.label for row in examples])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The number of unique classes")  # it asks if this is a regression
+            model = LogisticRegression(C=INVERSE_PENALTY, max_iter=1000).fit(features, [row.label for row in examples])
         weights, bias = np.zeros((features.shape[1], labels)), np.full(labels, ABSENT)
         bias[model.classes_] = 0.0
         fitted = model.classes_[-len(model.coef_) :]  # of two classes, only the second has weights

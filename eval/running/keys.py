@@ -1,14 +1,16 @@
 """Content keys. A result is stored under a hash of all that decides it, so a stale one is never found."""
 
 from dataclasses import asdict, dataclass
-
-import torch
+from typing import TYPE_CHECKING
 
 from kshot import __version__
 from kshot.engine.files import ModelFiles, locate
 from kshot.eval.cells import Cell, content_key
 from kshot.eval.studies.plan import Step
 from kshot.eval.tasks.task import Split, Task
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class KeyedStep:
         return content_key(__version__, self.key, cell.record(), self.step.scored(cell).digest)
 
 
-def keyed(step: Step, device: torch.device) -> KeyedStep:
+def keyed(step: Step, device: "torch.device") -> KeyedStep:
     """Finds the model's files, fetching them if need be, and hashes the step's inputs."""
     cell, task = step.cell, step.task
     model = locate(cell.model) if step.method.pretrained else None

@@ -95,11 +95,6 @@ class Ranks:
             raise KshotError(f"rank {seen.index(False)} does not see {run.path}; give an --out that all machines share")
 
 
-def leads() -> bool:
-    """Whether this is the process that speaks for all."""
-    return int(os.environ.get("RANK", 0)) == 0 or int(os.environ.get("WORLD_SIZE", 1)) == 1
-
-
 def join(device_name: str) -> tuple[Ranks, torch.device]:
     """Join the other ranks, if there are any. Unless told otherwise, each takes the GPU of its local rank."""
     device = choose_device(device_name)

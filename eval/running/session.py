@@ -4,14 +4,13 @@ import logging
 import os
 import sys
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from kshot.errors import KshotError
 from kshot.eval.analysis.systems import grouped
-from kshot.eval.cells import CALIBRATION, Cell
+from kshot.eval.cells import CALIBRATION, Cell, CellsFailed
 from kshot.eval.frozen import store_splits
 from kshot.eval.methods.method import Runtime
 from kshot.eval.running.ranks import join
@@ -23,16 +22,6 @@ from kshot.eval.studies.plan import Plan, make_plan
 from kshot.eval.studies.study import Study
 
 log = logging.getLogger(__name__)
-
-
-class CellsFailed(KshotError):
-    """Some cells failed. The others are stored, and `finished` has them."""
-
-    def __init__(self, failed: dict[Cell, str], finished: pd.DataFrame) -> None:
-        self.failed, self.finished = failed, finished
-        cell, error = next(iter(failed.items()))
-        count = "1 cell failed" if len(failed) == 1 else f"{len(failed)} cells failed, the first being"
-        super().__init__(error if finished.empty and len(set(failed.values())) == 1 else f"{count} {cell}: {error}")
 
 
 @dataclass(frozen=True)
@@ -56,9 +45,6 @@ class Session:
             raise KshotError(f"--latency-calls is {session.latency_calls}; give 0 or more")
         return session
 
-    def open(self, name: str) -> Run:
-        return Run(Path(self.out).expanduser() if self.out else Path("runs", Path(name).name), create=True)
-
     def carry_out(self, study: Study, whole: bool = False) -> pd.DataFrame:
         """A row for each cell. A `whole` study prints its plan first, and ends with a report."""
         ranks, device = join(self.device)
@@ -69,7 +55,7 @@ class Session:
             if speaks:
                 print(outline(plan, seconds), rendered_templates(plan), sep="\n\n")
             return pd.DataFrame([cell.record() for step in plan.steps for cell in step.cells])
-        run = self.open(study.name or plan.steps[0].task.name)
+        run = Run.for_writing(self.out, study.name or plan.steps[0].task.name)
         runner = Runner(plan, run, ranks, Runtime(str(device), self.trust_remote_code), self.latency_calls)
         if whole and speaks:
             seconds = {pending.keyed.step: pending.seconds / ranks.size for pending in runner.pending}
