@@ -62,7 +62,8 @@ class Binding {
 public:
     Binding(const std::string& name, const std::string& format) : kernels(kernels_for(name, format)) {}
 
-    Layer packed(const Array& weight, const MaybeArray& bias, const MaybeArray& balance, bool gated, int threads) const {
+    Layer packed(const Array& weight, const MaybeArray& bias, const MaybeArray& balance, bool gated,
+                 int threads) const {
         Layer layer(weight, bias, balance, gated);
         layer.packed = std::make_unique<Packed>(run(kernels.pack, threads, layer.weights));
         layer.weights.packed = layer.packed.get();
@@ -78,7 +79,8 @@ public:
             matrix(writable(out, "out"), "out", rows.rows, weights.outputs()));
     }
 
-    py::tuple score(const Array& hidden, const Layer& layer, const Array& rows, const Array& tokens, int threads) const {
+    py::tuple score(const Array& hidden, const Layer& layer, const Array& rows, const Array& tokens,
+                    int threads) const {
         const Weights& weights = own(layer);
         require(!weights.gated, "layer", "is gated");
         require(weights.matrix.col_stride == 1, "weight", "has the wrong strides");
@@ -121,7 +123,8 @@ public:
               int threads) const {
         const Matrix rows = matrix(x, "x", ANY, ANY);
         run(kernels.norm, threads, rows, vector<float>(weight, "weight", rows.cols),
-            optional_vector(bias, "bias", rows.cols), eps, rms, matrix(writable(out, "out"), "out", rows.rows, rows.cols));
+            optional_vector(bias, "bias", rows.cols), eps, rms,
+            matrix(writable(out, "out"), "out", rows.rows, rows.cols));
     }
 
     void rotate(const Array& x, const Array& cos, const Array& sin, int threads) const {

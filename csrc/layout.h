@@ -59,12 +59,14 @@ inline void pack_panel(const Weights& weights, Index panel, Word* out) {
                     const float* x = w.row(row + lane) + run * RUN;
                     fetch(x + 4 * w.row_stride, n);
                     if (weights.balance.shift) {
-                        for (int i = 0; i < n; i += LANES) store(copy + i, balanced(weights, row + lane, run * RUN + i));
+                        for (int i = 0; i < n; i += LANES)
+                            store(copy + i, balanced(weights, row + lane, run * RUN + i));
                         x = copy;
                     }
                     scales[lane] = encode_run(x, n, rows[lane]);
                 }
-                for (int i = 0; i < depth.steps(run); i += LANES) transpose(rows[0] + i, RUN_WORDS, words + i * PANEL, PANEL);
+                for (int i = 0; i < depth.steps(run); i += LANES)
+                    transpose(rows[0] + i, RUN_WORDS, words + i * PANEL, PANEL);
             }
             store(out + depth.scales_at() + run * PANEL + column, scales);
         }

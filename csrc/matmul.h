@@ -111,5 +111,5 @@ void linear(const Matrix& x, const Weights& weights, Activation activation, cons
     if (activation == candidate)
         multiply(x, weights, Output<candidate>{out, residual, weights.gated}, threads);
     else if constexpr (candidate != Activation::tanh)
-        linear<static_cast<Activation>(static_cast<int>(candidate) + 1)>(x, weights, activation, residual, out, threads);
+        linear<Activation(static_cast<int>(candidate) + 1)>(x, weights, activation, residual, out, threads);
 }

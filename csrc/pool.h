@@ -12,12 +12,14 @@ class Pool {
 public:
     // An uninitialised [rows, cols] array, whose memory comes back here when it dies.
     static pybind11::array_t<float> array(Index rows, Index cols) {
-        if (rows < 0 || cols < 0 || (cols && rows > MOST_FLOATS / cols)) throw pybind11::value_error("the shape is out of range");
+        if (rows < 0 || cols < 0 || (cols && rows > MOST_FLOATS / cols))
+            throw pybind11::value_error("the shape is out of range");
         if (rows * cols < SMALLEST || rows * cols > KEPT_FLOATS) return pybind11::array_t<float>({rows, cols});
         Index size = SMALLEST;
         while (size < rows * cols) size *= 2;
         auto& idle = instance().idle_;
-        const auto latest = std::find_if(idle.rbegin(), idle.rend(), [size](auto& block) { return block->size == size; });
+        const auto latest =
+            std::find_if(idle.rbegin(), idle.rend(), [size](auto& block) { return block->size == size; });
         std::unique_ptr<Block> block;
         if (latest == idle.rend()) {
             block.reset(new Block{size, Buffer<float>(size)});
@@ -25,7 +27,8 @@ public:
             block = std::move(*latest);
             idle.erase(std::next(latest).base());
         }
-        const pybind11::capsule owner(block.get(), [](void* given) { instance().take_back(static_cast<Block*>(given)); });
+        const pybind11::capsule owner(block.get(),
+                                      [](void* given) { instance().take_back(static_cast<Block*>(given)); });
         return pybind11::array_t<float>({rows, cols}, block.release()->memory.data(), owner);
     }
 

@@ -54,7 +54,8 @@ inline float finish_row(const Softmax& softmax, Index row, int threads, const Sc
 }
 
 // The targets' own logits are computed in fp32.
-inline void score(const Matrix& hidden, const Weights& weights, const Targets& targets, const Scored& out, int threads) {
+inline void score(const Matrix& hidden, const Weights& weights, const Targets& targets, const Scored& out,
+                  int threads) {
     const Buffer<Running> running(threads * hidden.rows);
     for (Index i = 0; i < threads * hidden.rows; ++i)
         running.data()[i] = Running{splat(LOWEST), splat(LOWEST), Floats{}, Ints{}};

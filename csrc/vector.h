@@ -44,7 +44,8 @@ INLINE void fetch(const float* p, Index n) {
 INLINE Floats exp2(Floats x) {
     x = max(splat(-100), x);
     const Floats whole = round(x), f = x - whole;
-    const Floats p = (((1.3276472e-3f * f + 9.6755413e-3f) * f + 5.5507133e-2f) * f + 2.4022120e-1f) * f + 6.9314697e-1f;
+    const Floats p =
+        (((1.3276472e-3f * f + 9.6755413e-3f) * f + 5.5507133e-2f) * f + 2.4022120e-1f) * f + 6.9314697e-1f;
     return times_power_of_two(p * f + 1.0f, whole);
 }
 
