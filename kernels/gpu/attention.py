@@ -21,6 +21,7 @@ from kshot.kernels.plan import Plan
 PAGE = tl.constexpr(plans.PAGE)
 NOWHERE = tl.constexpr(int(plans.NOWHERE))
 STORE_BLOCK = tl.constexpr(1024)
+SCAN = tl.constexpr(1024)  # slots
 HEAD_BLOCKS = (64, 128, 256)  # a head is padded to the first that holds it
 WIDE_TILE, NARROW_TILE = 64, 16
 
@@ -45,13 +46,42 @@ def store(cache: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:
     launch(store_kernel, grid, cache, k, v, slots, k.stride(0), v.stride(0), heads * dim)
 
 
+@triton.jit
+def _slots(pages, start, end, lanes):
+    """The slots of a list of pages, from its entry `start` on, and which of them come before its entry `end`."""
+    entry = start + lanes // PAGE
+    return tl.load(pages + entry, entry < end, 0) * PAGE + lanes % PAGE, entry < end
+
+
+@triton.jit
+def _end_of_common(pages, first, stop, begin, end, lowest, highest):
+    """Where the list's leading pages, which all queries see whole, end. They are a shared prefix, as a rule."""
+    lanes = tl.arange(0, SCAN)
+    common, scanned = begin, begin
+    while common == scanned:
+        slot, listed = _slots(pages, scanned, end, lanes)
+        seen = listed & (tl.load(first + slot, listed, 0) <= lowest) & (highest < tl.load(stop + slot, listed, 0))
+        common += tl.min(tl.where(seen, SCAN, lanes)) // PAGE
+        scanned += SCAN // PAGE
+    return common
+
+
+@triton.jit
+def _absorbed(products, values, scale, top, total, mixed):
+    """One step of online softmax, in base 2."""
+    new_top = tl.maximum(top, tl.max(products, 1) * scale)
+    weights, kept = tl.exp2(products * scale - new_top[:, None]), tl.exp2(top - new_top)
+    mixed = tl.dot(weights.to(values.dtype), values, mixed * kept[:, None], input_precision="ieee")
+    return new_top, total * kept + tl.sum(weights, 1), mixed
+
+
 @triton.jit(do_not_specialize=["places", "first", "stop", "offsets", "pages", "queries", "heads", "group"])
 def attend_kernel(
     q, k, v, out, places, first, stop, offsets, pages,
     q_stride, k_stride, v_stride, queries, heads, group, dim, tile, scale,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr, COMMON: tl.constexpr,
 ):  # fmt: skip
-    """Online softmax in base 2. A query at place -1 sees nothing and gives zeros."""
+    """A query at place -1 sees nothing and gives zeros."""
     first_row = tl.program_id(0) // heads * QUERIES
     head = tl.program_id(0) % heads  # so heads that share keys run side by side
     rows = first_row.to(tl.int64) + tl.arange(0, QUERIES)
@@ -65,23 +95,28 @@ def attend_kernel(
     top = tl.full([QUERIES], -1e38, tl.float32)  # finite, so that a block which a query does not see adds 0, not NaN
     total = tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros([QUERIES, DIM], tl.float32)
-    end = tl.load(offsets + first_row // tile + 1)
-    for start in range(tl.load(offsets + first_row // tile), end, KEYS // PAGE):
-        entry = start + lanes // PAGE
-        slot = tl.load(pages + entry, entry < end, 0) * PAGE + lanes % PAGE
-        since, until = tl.load(first + slot, entry < end, 0), tl.load(stop + slot, entry < end, 0)
+    begin, end = tl.load(offsets + first_row // tile), tl.load(offsets + first_row // tile + 1)
+    if COMMON:
+        common = _end_of_common(pages, first, stop, begin, end, lowest, highest)
+        common -= (common - begin) % (KEYS // PAGE)
+        for start in range(begin, common, KEYS // PAGE):
+            slot = (tl.load(pages + start + lanes // PAGE) * PAGE + lanes % PAGE).to(tl.int64)[:, None]
+            keys = tl.load(k + slot * k_stride + channels, channels < dim, 0.0)
+            values = tl.load(v + slot * v_stride + channels, channels < dim, 0.0)
+            products = tl.dot(asking, tl.trans(keys), input_precision="ieee")
+            top, total, mixed = _absorbed(products, values, scale, top, total, mixed)
+        begin = common
+    for start in range(begin, end, KEYS // PAGE):
+        slot, listed = _slots(pages, start, end, lanes)
+        since, until = tl.load(first + slot, listed, 0), tl.load(stop + slot, listed, 0)
         # Slots that the tile does not see are not read: they may hold anything, and 0 times NaN is NaN.
         wanted = ((since <= highest) & (lowest < until))[:, None] & (channels < dim)
         keys = tl.load(k + slot.to(tl.int64)[:, None] * k_stride + channels, wanted, 0.0)
         values = tl.load(v + slot.to(tl.int64)[:, None] * v_stride + channels, wanted, 0.0)
         sees = (since[None, :] <= place[:, None]) & (place[:, None] < until[None, :])
-        scores = tl.where(sees, tl.dot(asking, tl.trans(keys), input_precision="ieee") * scale, -math.inf)
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        total = total * kept + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * kept[:, None], input_precision="ieee")
-        top = new_top
-    mixed /= tl.where(total == 0, 1.0, total)[:, None]
+        products = tl.where(sees, tl.dot(asking, tl.trans(keys), input_precision="ieee"), -math.inf)
+        top, total, mixed = _absorbed(products, values, scale, top, total, mixed)
+    mixed = tl.where(place[:, None] < 0, 0.0, mixed / tl.where(total == 0, 1.0, total)[:, None])
     tl.store(out + (rows[:, None] * heads + head) * dim + channels, mixed, real)
 
 
@@ -100,7 +135,14 @@ def configuration(dtype: torch.dtype, tile: int, dim: int) -> dict[str, int]:
     else:
         queries, keys = WIDE_TILE, 4096 // padded
     # A page's number, its slots' ranges and their keys are three dependent loads: four stages prefetch them all.
-    return {"QUERIES": queries, "KEYS": keys, "DIM": padded, "num_warps": 4, "num_stages": 4}
+    return {
+        "QUERIES": queries,
+        "KEYS": keys,
+        "DIM": padded,
+        "COMMON": queries == WIDE_TILE,
+        "num_warps": 4,
+        "num_stages": 4,
+    }
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> Tensor:

@@ -121,6 +121,15 @@ def test_attention_over_a_tree_in_two_calls(agrees, dtype, tile):
 
 
 @every_dtype
+@pytest.mark.parametrize("prefix", [63, 64, 200, 1024, 1100])
+def test_attention_after_a_prefix_that_all_queries_see(agrees, dtype, prefix):
+    slots, (q, k, v) = np.arange(prefix + 70), qkv(prefix + 70, 1, 1, 24)
+    ranges = Ranges(len(slots) // PAGE + 1)
+    ranges.show(slots, slots, np.repeat([prefix + 70, prefix + 30, prefix + 70], [prefix, 30, 40]))
+    agrees(dtype, lambda ops: ops.attend(q[prefix:], k, v, None, ranges.plan(slots, slots[prefix:], 64, DEVICE), 0.2))
+
+
+@every_dtype
 @pytest.mark.parametrize("stale", [torch.nan, torch.inf, 6e4])
 def test_hidden_and_unwritten_slots_never_leak(triton_ops, dtype, stale):
     ops, (ranges, slots), factors = triton_ops(dtype), tree_ranges(), qkv(71, 1, 1, 16)
