@@ -9,6 +9,8 @@ from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
+
 from kshot.bench import lineups
 from kshot.bench.ceilings import measure_ceilings
 from kshot.bench.contest import COLUMNS, Contest, Entry, hold, selected
@@ -116,6 +118,15 @@ def installed(asked: Sequence[str]) -> list[str]:
     return peers
 
 
+def add_contest(report: Report, name: str, contest: Contest, repeats: int, one_process: bool) -> None:
+    """The ceilings are measured for each, as a shared machine's speed drifts."""
+    ceilings = measure_ceilings(contest.job.device)
+    notes = {"threads": torch.get_num_threads(), "ceilings": asdict(ceilings)}
+    with Hosts(one_process) as hosts:
+        rows = hold(name, replace(contest, notes=notes), hosts, repeats, ceilings)
+    report.add("contests", f"{name}: {contest.items:,} items\n{ceilings}", rows, COLUMNS)
+
+
 def run(
     out: Path,
     only: Sequence[str] | None = None,
@@ -135,14 +146,9 @@ def run(
     workloads = Workloads(model, where, precision, size, data)
     if where.type == "cuda":
         workloads = replace(workloads, size=GPU_SIZE * size)
-    ceilings = measure_ceilings(where)
-    report = Report(out, where, model=model, encoder=encoder, size=size, repeats=repeats, ceilings=asdict(ceilings))
-    print(ceilings)
+    report = Report(out, where, model=model, encoder=encoder, size=size, repeats=repeats)
     with tempfile.TemporaryDirectory() as folder:
         contests = Contests(workloads, size, encoder, peers, Path(folder))
         for name in names:
-            contest = WORKLOADS[name](contests)
-            with Hosts(one_process) as hosts:
-                rows = hold(name, contest, hosts, repeats, ceilings)
-            report.add("contests", f"{name}: {contest.items:,} items", rows, COLUMNS)
+            add_contest(report, name, WORKLOADS[name](contests), repeats, one_process)
     report.finish()

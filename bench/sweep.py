@@ -5,17 +5,15 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from kshot.bench import commands
-from kshot.bench.ceilings import measure_ceilings
-from kshot.bench.contest import COLUMNS, Contest, hold, selected
-from kshot.bench.hosts import Hosts
+from kshot.bench.contest import Contest, selected
 from kshot.bench.jobs import DECODER, ENCODER
-from kshot.bench.peers import Contests, installed
+from kshot.bench.peers import Contests, add_contest, installed
 from kshot.bench.report import Report
 from kshot.bench.workloads import Workloads
 from kshot.kernels.backends import choose_device
@@ -85,12 +83,10 @@ def run(
     names, where, peers = selected([*CASES, "commands"], only, "case"), choose_device(device), installed(PEERS)
     report = Report(out, where, model=model, encoder=encoder, size=size, repeats=repeats)
     for name, case in ((name, CASES[name]) for name in names if name in CASES):
-        with _threads(case.threads), tempfile.TemporaryDirectory() as folder, Hosts(one_process) as hosts:
-            workloads, ceilings = Workloads(case.model or model, where, size=size, data=data), measure_ceilings(where)
+        with _threads(case.threads), tempfile.TemporaryDirectory() as folder:
+            workloads = Workloads(case.model or model, where, size=size, data=data)
             contest = case.contest(Contests(workloads, size, case.encoder or encoder, peers, Path(folder)))
-            notes = {"threads": torch.get_num_threads(), "ceilings": asdict(ceilings)}
-            rows = hold(name, replace(contest, notes=notes), hosts, 1 if case.once else repeats, ceilings)
-        report.add("contests", f"{name}: {contest.items:,} items", rows, COLUMNS)
+            add_contest(report, name, contest, 1 if case.once else repeats, one_process)
     if "commands" in names:
         rows = commands.measure(Workloads(model, where, size=size, data=data), repeats)
         report.add("commands", "Commands, each in a new process", rows, commands.COLUMNS)

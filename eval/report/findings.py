@@ -71,7 +71,7 @@ class Findings:
             if choice := recommended(family, self.recommendations):
                 rows.append(choice)
             if len(fair) > 1 and all(best(fair).cells != row.cells for row in rows):
-                rows.append(replace(best(fair), selection="oracle"))
+                rows.append(replace(best(fair), selection="oracle template"))
         return rows
 
     @cached_property

@@ -48,7 +48,7 @@ NOTE = (
 )
 MARKS = {
     "recommended": "Recommended: template, k and correction were chosen on held-out rows, which are not counted.",
-    "oracle": "Oracle: the highest score on these same rows, and so optimistic.",
+    "oracle template": "Oracle template: the best template, k and correction on these same rows, and so optimistic.",
     "transductive": "Transductive: looks at the scored set and assumes equal classes; never recommended.",
 }
 
