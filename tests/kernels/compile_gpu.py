@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from kshot.engine.graphs import STEP_TILE
 from kshot.kernels.backends import DTYPES
 from kshot.kernels.gpu import attention, rowwise, vocabulary
+from kshot.kernels.gpu.launch import COMPILER
 from kshot.kernels.gpu.ops import TritonOps
 from kshot.kernels.layers import Linear, Norm, Vocabulary
 from kshot.kernels.plan import Ranges, upload
@@ -51,7 +52,7 @@ def compile_all(capability):
     records, case = {}, {}
 
     def compile_only(kernel, grid, *arguments, **options):
-        binary = kernel.warmup(*arguments, grid=grid, **options)
+        binary = kernel.warmup(*arguments, grid=grid, **options, **COMPILER)
         if binary.hash not in records:
             ptx = binary.asm["ptx"]
             records[binary.hash] = case | {
