@@ -36,7 +36,7 @@ sanitize: $(VENV)/.dev
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet torch==2.16.0
 	touch $@
 
 $(VENV)/.built: $(VENV)/.torch pyproject.toml setup.py $(wildcard csrc/*)

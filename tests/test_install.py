@@ -31,7 +31,7 @@ def scripts(tmp_path_factory):
     """The scripts of an environment with only torch in it. Unpinned, pip would take a CUDA build of several GB."""
     folder = tmp_path_factory.mktemp("environment")
     venv.create(folder, with_pip=True)
-    run(folder / "bin" / "pip", "install", "torch==2.13.0")
+    run(folder / "bin" / "pip", "install", "torch==2.16.0")
     return folder / "bin"
 
 
