@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,7 +19,6 @@ from kshot.kernels.twins import TorchOps
 
 CONTEXT_CHECKED = 16  # tokens of each row's context that the first check scores too
 
-T = TypeVar("T")
 Checked = list[tuple[Request, np.ndarray]]  # a row's requests, each with its tokens' scores
 
 
@@ -44,7 +42,7 @@ class Executor:
         self._runners: dict[TorchOps, Runner] = {}
         self.precision.reset()
 
-    def until_done(self, work: Callable[[], T]) -> T:
+    def until_done[T](self, work: Callable[[], T]) -> T:
         """Calls `work` until it neither fails a check nor runs out of memory."""
         asked = self.asked
         while True:

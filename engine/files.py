@@ -106,9 +106,17 @@ def _weights(folder: Path) -> list[Path]:
     return []
 
 
+def bound_hub_timeout() -> None:
+    """A huge HF_HUB_ETAG_TIMEOUT means "never", but past 24 days it overflows in the Hub client's sockets."""
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 86_400)
+
+
 def _snapshot(name: str) -> Path:
     from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
+    bound_hub_timeout()
     try:
         cached = try_to_load_from_cache(name, "config.json")
         if isinstance(cached, str) and _weights(folder := Path(cached).parent) and any(folder.glob("[tv]o[kc]*")):
@@ -132,8 +140,5 @@ def _snapshot(name: str) -> Path:
 
 @cache
 def _digest(path: Path, *_version: int) -> str:
-    digest = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kshot.engine.executor import Executor
+from kshot.engine.executor import Checked, Executor
 from kshot.engine.groups import Ticker, sorted_groups
 from kshot.engine.picking import Picker, Row
 from kshot.engine.results import Generation
@@ -40,7 +40,7 @@ def generate_texts(
         found = executor.queue(ops, requests, rows, picker, ticker.within(len(results), len(group)))()
         executor.asked -= sum(picker.max_new_tokens - len(row.tokens) for row in rows)
         by_choice = zip(requests, np.split(found.logprobs, np.cumsum(scored_tokens(requests))), strict=False)
-        checked, bounds = [], [0]  # each row's output as a request, then its choices, with their tokens' scores
+        checked, bounds = Checked(), [0]  # each row's output as a request, then its choices
         for i, row in zip(group, rows, strict=True):
             scored = [next(by_choice) for _ in choices[i]]
             checked += [((row.prompt, pack_ids(row.tokens)), np.array(row.logprobs)), *scored]

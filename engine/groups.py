@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, pairwise
-from typing import TypeVar
 
 import torch
 
@@ -13,8 +12,6 @@ from kshot.engine.tokens import Prompt
 
 GROUP_PROMPTS = 4096
 GROUP_BYTES = 8 << 20  # of token ids, roughly: a character of text makes about one
-
-T = TypeVar("T")
 
 
 def sorted_groups(prompts: Sequence[Prompt], copies: Sequence[int]) -> list[list[int]]:
@@ -31,7 +28,7 @@ def sorted_groups(prompts: Sequence[Prompt], copies: Sequence[int]) -> list[list
     return groups
 
 
-def one_behind(queued: Iterable[T], device: torch.device) -> Iterable[T]:
+def one_behind[T](queued: Iterable[T], device: torch.device) -> Iterable[T]:
     """On a GPU, holds each item back until the next is queued, so that the card has work while the host reads it.
 
     A thread would not do: it would hold the interpreter's lock just when kernels should be launched.

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import psutil
@@ -17,7 +17,6 @@ import torch
 
 from kshot.engine.nvml import Card, Unavailable
 
-Item = TypeVar("Item")
 Readers = dict[str, Callable[[], Any]]
 
 GPU_FIGURES = ("allocated_bytes", "reserved_bytes", "nvml_bytes", "nvml_device_bytes", "energy_joules")
@@ -137,7 +136,7 @@ def milliseconds(call: Callable[[], object], device: torch.device) -> float:
     return start.elapsed_time(end)
 
 
-def latency(call: Callable[[Item], object], items: Iterable[Item], device: torch.device | str) -> dict[str, Any]:
+def latency[Item](call: Callable[[Item], object], items: Iterable[Item], device: torch.device | str) -> dict[str, Any]:
     """Times `call(item)` for each item. The first warms up and compiles, and is reported apart.
 
     No item is used twice, since its second call could be answered from a cache.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,15 +25,13 @@ from kshot.kernels.twins import TorchOps
 TOKEN_BUDGETS = {"cpu": 1024, "cuda": 16384}
 KIND = "labels"  # of work, for `Precision`
 
-Input = TypeVar("Input")
-Result = TypeVar("Result")
 Floats = NDArray[np.floating]
 Progress = Callable[[int], object]
 Rule = Callable[[Floats], Floats]
 
 
 @dataclass(frozen=True)
-class Work(Generic[Input, Result]):
+class Work[Input, Result]:
     """How one head turns inputs into results."""
 
     compute: Callable[[TorchOps, Sequence[Input]], Iterator[Result]]
@@ -64,7 +62,7 @@ class Passes:
             "tokens_computed": self.computed,
         }
 
-    def checked(
+    def checked[Input, Result](
         self, work: Work[Input, Result], inputs: Sequence[Input], progress: Progress | None = None, exact: bool = False
     ) -> list[Result]:
         """Each input's result, within the precision's bound and with near ties settled in fp32."""
@@ -112,7 +110,7 @@ class Passes:
         for fetch in one_behind(map(queued, under_budget(lengths, self.token_budget)), ops.device):
             yield from fetch()
 
-    def _results(
+    def _results[Input, Result](
         self, work: Work[Input, Result], ops: TorchOps, inputs: Sequence[Input], progress: Progress | None = None
     ) -> list[Result]:
         """When memory runs out, it goes on from where it was with half the budget."""

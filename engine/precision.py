@@ -80,7 +80,7 @@ class Precision:
         chosen = hashes % CHECK_ONE_IN == 0
         if kind not in self._passed:
             first = np.argsort(hashes)[:FIRST_CHECK_ROWS]
-            sizes = np.array([len(contents[i]) for i in first])
+            sizes = np.array([len(contents[i]) for i in first.tolist()])
             chosen[first[np.cumsum(sizes) - sizes < FIRST_CHECK_BYTES]] = True
         return np.flatnonzero(chosen)
 

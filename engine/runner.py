@@ -136,7 +136,7 @@ class TreeRunner:
         self, walk: Walk, targets: Targets, rows: Sequence[Row], picker: Picker, report: Callable[[float], None]
     ) -> None:
         order = np.argsort(walk.tree.leaf_places)
-        prompt_ends, waiting = walk.tree.read_places[order], [rows[i] for i in order]
+        prompt_ends, waiting = walk.tree.read_places[order], [rows[i] for i in order.tolist()]
         for row, place in zip(rows, walk.tree.leaf_places.tolist(), strict=True):
             row.place = place
         pages, row_pages = self.budget.decoding_bytes // self.cache.page_bytes, -(-picker.max_new_tokens // PAGE)

@@ -4,6 +4,15 @@ Wherever the command line takes a list with commas, a Python list serves too. A 
 and the run folder in `attrs["run"]`. If some cells fail, the rest are still computed, and then `CellsFailed` is raised.
 """
 
+# Imported on first use, so that a call pays for torch, SciPy or matplotlib only if it needs them.
+__lazy_modules__ = [
+    "kshot.eval.analysis.comparison",
+    "kshot.eval.deploy",
+    "kshot.eval.report.build",
+    "kshot.eval.running.session",
+    "kshot.kernels.backends",
+]
+
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,18 +21,25 @@ from typing import Any
 import pandas as pd
 
 from kshot.errors import KshotError
+from kshot.eval import export
+from kshot.eval.analysis.comparison import compare as compare_runs
+from kshot.eval.analysis.systems import summary
 from kshot.eval.cells import Cell, CellsFailed, Settings
+from kshot.eval.deploy import Deployment, choose
 from kshot.eval.external import METHOD, score_file
 from kshot.eval.frozen import thaw
 from kshot.eval.methods import method_class
 from kshot.eval.methods.method import Runtime
 from kshot.eval.options import AXES, SEEDS, setting_values
+from kshot.eval.report.build import build_report
+from kshot.eval.running.session import Session
 from kshot.eval.store import Run
 from kshot.eval.studies.experiment import Experiment, TaskSource
 from kshot.eval.studies.plan import sample
 from kshot.eval.studies.study import Study, find_study
 from kshot.eval.tasks.loading import read_unlabelled
 from kshot.eval.tasks.placeholders import fields_used
+from kshot.kernels.backends import choose_device
 
 __all__ = ["CellsFailed", "Run", "compare", "demo", "finetune", "predict", "prompt", "report", "score", "study"]
 
@@ -57,9 +73,6 @@ def study(
 
     The preset is "paper" on a GPU and "quick" on a CPU. Other options replace the study's wherever they apply.
     """
-    from kshot.eval.running.session import Session  # only the calls that run a model pay for importing torch
-    from kshot.kernels.backends import choose_device
-
     session = Session.taken_from(options)
     source = None if target is None else _source(target, options)
     preset = preset or ("paper" if choose_device(session.device).type == "cuda" else "quick")
@@ -101,16 +114,11 @@ def score(
 
 def compare(first: File, second: File) -> pd.DataFrame:
     """Paired tests between two runs on the examples that they share: a row for each pair of systems."""
-    from kshot.eval.analysis import comparison
-
-    return comparison.compare(Run(first), Run(second))
+    return compare_runs(Run(first), Run(second))
 
 
 def report(run: File) -> pd.DataFrame:
     """Write a run's report.html, figures and tables. Returns each system's mean and sd over seeds."""
-    from kshot.eval.analysis.systems import summary
-    from kshot.eval.report.build import build_report
-
     opened = Run(run)
     page = build_report(opened)
     table = summary(opened)
@@ -136,18 +144,15 @@ def predict(
 
     In fp32, the default here, rounding is too small for a row's company to move its confidence across the threshold.
     """
-    from kshot.eval import deploy, export
-    from kshot.kernels.backends import choose_device
-
     opened = Run(run)
     write = export.writer(Path(out)) if out else None
     if out and Path(out).resolve() == Path(rows).resolve():
         raise KshotError(f"{out} is the file to label, and would be overwritten; give another --out")
     setting_values("precision", [precision])
-    record = deploy.choose(opened, task, method)
+    record = choose(opened, task, method)
     table, examples = read_unlabelled(rows, _text_columns(opened, record, text))
     runtime = Runtime(str(choose_device(device)), trust_remote_code)
-    labels = deploy.Deployment.of(opened, record, target_accuracy).label(examples, runtime, precision, quiet)
+    labels = Deployment.of(opened, record, target_accuracy).label(examples, runtime, precision, quiet)
     labelled = export.beside(table, labels)
     if write:
         write(labelled)
@@ -155,8 +160,6 @@ def predict(
 
 
 def _experiment(task: File, method: str, options: dict[str, Any]) -> pd.DataFrame:
-    from kshot.eval.running.session import Session
-
     session = Session.taken_from(options)
     return session.carry_out(Study("", (Experiment.of(_source(task, options), method, options),)))
 

@@ -4,7 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from kshot.engine.files import bound_hub_timeout
+
 pytest_plugins = ["tests.gpu"]
+bound_hub_timeout()  # for the references that transformers downloads
 
 
 @pytest.fixture(scope="session")

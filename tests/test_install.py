@@ -28,7 +28,7 @@ def run(*command, cwd=None):
 
 @pytest.fixture(scope="module")
 def scripts(tmp_path_factory):
-    """The scripts of an environment with only torch in it. Unpinned, pip would take a CUDA build of several GB."""
+    """The scripts of an environment with only torch in it."""
     folder = tmp_path_factory.mktemp("environment")
     venv.create(folder, with_pip=True)
     run(folder / "bin" / "pip", "install", "torch==2.16.0")

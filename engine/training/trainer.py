@@ -101,8 +101,8 @@ class Trainer:
     def _attempt(self, batch: Sequence[Item]) -> Tensor | None:
         """As `_update`, or None if the device ran out of memory and smaller passes may fit."""
         lengths = lengths_of(batch)
-        pool = self._randomise(int(lengths.sum()))
-        if self._graphs and lengths.sum() <= self.token_budget:
+        pool = self._randomise(tokens := int(lengths.sum()))
+        if self._graphs and tokens <= self.token_budget:
             with suppress(torch.OutOfMemoryError):
                 return self._graphs.run(batch, self._whole_step)
             self._graphs = None  # they hold a second copy of the activations
@@ -111,11 +111,11 @@ class Trainer:
             loss = self._accumulate(batch, pool)
         except torch.OutOfMemoryError as error:
             # Other ranks may already be waiting for this one's gradients.
-            if self.ranks > 1 or min(self.token_budget, lengths.sum()) <= lengths.max():
+            if self.ranks > 1 or min(self.token_budget, tokens) <= lengths.max():
                 raise KshotError(
                     "training ran out of memory: lower max tokens, the batch size or the layers"
                 ) from error
-            self.token_budget = int(min(self.token_budget, lengths.sum())) // 2
+            self.token_budget = min(self.token_budget, tokens) // 2
             logging.getLogger(__name__).warning("out of memory: accumulating %d tokens at a time", self.token_budget)
             return None
         return self._update(loss)

@@ -4,16 +4,13 @@ import json
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 
 from kshot.eval.analysis.metrics import headline, higher_is_better
 from kshot.eval.cells import CALIBRATION
 from kshot.eval.store import Record, Run
-
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
 
 SWEEPS = ("layers", "order", "persona")  # settings that a study varies to probe a method, not to make another
 RECIPE = ("max_tokens", "max_new_tokens", "epochs", "min_steps", "train_limit", "learning_rate", "batch_size")
@@ -145,7 +142,7 @@ class System:
         return Estimate(fmean(templates), stdev(seeds) if len(seeds) > 1 else None, min(templates), max(templates))
 
 
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+def grouped[T, K: Hashable](items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     """Groups in order of first appearance."""
     groups: dict[K, list[T]] = {}
     for item in items:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import pandas as pd
 
@@ -12,7 +12,6 @@ from kshot.engine.heap import trim_heap
 from kshot.eval.cells import Cell
 from kshot.eval.tasks.task import Example, Task
 
-T = TypeVar("T")
 Progress = Callable[[int], object]
 
 
@@ -24,7 +23,7 @@ class Runtime:
     trust_remote_code: bool = False
     _held: dict[Hashable, Any] = field(default_factory=dict)
 
-    def load(self, key: Hashable, loader: Callable[[], T]) -> T:
+    def load[T](self, key: Hashable, loader: Callable[[], T]) -> T:
         """What `loader` gave last time if the key is the same; otherwise free that and call it."""
         if key not in self._held:
             self.release()

@@ -26,7 +26,7 @@ from kshot.eval.tasks.task import Example, Task
 
 FILE = "ngram.safetensors"
 FOLDS = 5
-INVERSE_PENALTY = 10.0
+PENALTY = 0.1
 LARGEST_MODEL = 4_000_000  # weights; the solver keeps some twenty copies
 ABSENT = -1e4  # the logit of a label that no training row has
 WORDS = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+|[^\w\s]").build_analyzer()
@@ -110,7 +110,7 @@ class Classifier:
         features = vectoriser.fit_transform(terms)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The number of unique classes")  # it asks if this is a regression
-            model = LogisticRegression(C=INVERSE_PENALTY, max_iter=1000).fit(features, [row.label for row in examples])
+            model = LogisticRegression(alpha=PENALTY, max_iter=1000).fit(features, [row.label for row in examples])
         weights, bias = np.zeros((features.shape[1], labels)), np.full(labels, ABSENT)
         bias[model.classes_] = 0.0
         fitted = model.classes_[-len(model.coef_) :]  # of two classes, only the second has weights

@@ -20,7 +20,7 @@ def as_text(value: object) -> object:
 
 
 def _field(value: object) -> object:
-    """A model can generate NUL, which spreadsheets drop and Python 3.10's csv refuses."""
+    """A model can generate NUL, which spreadsheets drop."""
     return as_text(value.replace("\0", "\ufffd") if isinstance(value, str) else value)
 
 

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,8 +18,6 @@ from kshot.eval.analysis.systems import grouped
 from kshot.eval.store import Run
 from kshot.eval.tasks.task import Example
 from kshot.kernels.backends import choose_device
-
-T = TypeVar("T")
 
 PATIENCE = timedelta(days=1)  # a rank may wait for another's long step; one that dies is noticed at once
 
@@ -42,7 +40,7 @@ class Ranks:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -52,7 +50,7 @@ class Ranks:
             raise RankLost(error) from error
         return values
 
-    def each(self, work: Callable[[], T]) -> list[T]:
+    def each[T](self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`. If it fails on one it fails on all, so they stay in step."""
         if self.size == 1:
             return [work()]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kshot.engine.files import bound_hub_timeout
 from kshot.errors import KshotError
 from kshot.eval.tasks.files import read_text
 from kshot.eval.tasks.table import Table
@@ -72,6 +73,7 @@ def _read_hub(hub: Sequence[str], split: str) -> Table:
         import datasets
     except ImportError:
         raise KshotError(f"reading {name} from the Hub needs `pip install 'kshot[hub]'`; or give --data") from None
+    bound_hub_timeout()
     try:
         rows = datasets.load_dataset(*hub, split="train" if split == WHOLE else split)
     except Exception as error:  # `datasets` passes on the errors of whichever HTTP client it uses

@@ -147,6 +147,12 @@ def test_an_unreachable_hub_matters_only_if_the_model_is_not_cached(monkeypatch)
         locate("someone/something")
 
 
+def test_a_huge_hub_timeout_is_one_that_sockets_can_wait_for(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 10**10)
+    locate("openai-community/gpt2")
+    assert 86_400 < huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT < 2**31 / 1000
+
+
 @pytest.mark.parametrize(("device", "precision"), [("tpu", "auto"), ("cuda:99", "auto"), ("cpu", "int4")])
 def test_unknown_devices_and_precisions(tiny_model, device, precision):
     with pytest.raises(KshotError, match=device if precision == "auto" else precision):

@@ -137,7 +137,7 @@ def test_the_logistic_map_equals_scikit_learn():
     rng = np.random.default_rng(0)
     confidence = rng.uniform(0.01, 0.99, 20_000)
     correct = rng.random(20_000) < expit(0.5 * logit(confidence) - 1)
-    reference = LogisticRegression(C=1e9).fit(logit(confidence)[:, None], correct)
+    reference = LogisticRegression(alpha=1e-9).fit(logit(confidence)[:, None], correct)
     assert fit_logistic(confidence, correct) == pytest.approx(
         (reference.coef_[0, 0], reference.intercept_[0]), abs=2e-3
     )

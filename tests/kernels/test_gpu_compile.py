@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -16,9 +17,13 @@ OTHERS = {"bias_activation_kernel", "add_norm_kernel", "rotate_kernel", "store_k
 
 @pytest.fixture(scope="module")
 def binaries(pytestconfig):
-    command = [sys.executable, "-m", "tests.kernels.compile_gpu", *map(str, SHARED_KB)]
-    options = {"env": os.environ | {"TRITON_INTERPRET": "0"}, "cwd": pytestconfig.rootpath}
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, **options).stdout)
+    def compiled(capability):
+        command = [sys.executable, "-m", "tests.kernels.compile_gpu", str(capability)]
+        options = {"env": os.environ | {"TRITON_INTERPRET": "0"}, "cwd": pytestconfig.rootpath}
+        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, **options).stdout)
+
+    with ThreadPoolExecutor() as pool:
+        return [binary for each in pool.map(compiled, SHARED_KB) for binary in each]
 
 
 @pytest.mark.parametrize("capability", SHARED_KB)
