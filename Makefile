@@ -25,10 +25,11 @@ typecheck: $(VENV)/.dev
 	cd build/typed && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml -p kshot
 	cd build/typed && $(abspath $(BIN))/lint-imports --no-cache --no-logo $(CURDIR)/pyproject.toml
 
-# The C++ kernels' tests, on a separate build under AddressSanitizer and UBSan.
+# The C++ kernels' tests, on a separate build under AddressSanitizer and UBSan. They make GCC 12 warn about its own
+# intrinsics.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 sanitize: $(VENV)/.dev
-	CPPFLAGS="$(SANITIZE)" LDFLAGS="$(SANITIZE)" $(BIN)/python setup.py --quiet build \
+	CPPFLAGS="$(SANITIZE) -Wno-maybe-uninitialized" LDFLAGS="$(SANITIZE)" $(BIN)/python setup.py --quiet build \
 		--build-lib build/sanitized --build-temp build/sanitized-objects
 	cd build/sanitized && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
@@ -36,13 +37,13 @@ sanitize: $(VENV)/.dev
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.16.0
+	$(BIN)/pip install --quiet --no-compile torch==2.16.0
 	touch $@
 
 $(VENV)/.built: $(VENV)/.torch pyproject.toml setup.py $(wildcard csrc/*)
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.torch pyproject.toml
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ $(VENV)/.built

@@ -65,7 +65,7 @@ def test_the_frozen_method_is_the_one_that_the_run_scored(shots, run, label, mon
     cell = next(
         c for c in opened.cells if (c["method"], c["shots"], c["split"]) == ("prompt+contextual", shots, "calibration")
     )
-    monkeypatch.setattr("kshot.eval.deploy.choose", lambda *given: cell)
+    monkeypatch.setattr("kshot.eval.api.choose", lambda *given: cell)
     rows = opened.rows(cell)
     labelled = label(rows["text"], precision="auto")
     assert list(labelled["label"]) == [cell["labels"][index] for index in rows["prediction"]]
