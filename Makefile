@@ -27,7 +27,7 @@ typecheck: $(VENV)/.dev
 
 # The C++ kernels' tests, on a separate build under AddressSanitizer and UBSan. They make GCC 12 warn about its own
 # intrinsics.
-SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all --param asan-instrumentation-with-call-threshold=0
 sanitize: $(VENV)/.dev
 	CPPFLAGS="$(SANITIZE) -Wno-maybe-uninitialized" LDFLAGS="$(SANITIZE)" $(BIN)/python setup.py --quiet build \
 		--build-lib build/sanitized --build-temp build/sanitized-objects
